@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+XLA_VENV ?= .venv-xla
+
+.PHONY: demo test lint test-gpu test-big test-xla bench
+
+# Train on scikit-learn's digits, offline.
+demo: $(VENV)/.has-train
+	$(VENV)/bin/longstride train digits
+
+test: lint
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n auto --maxprocesses 8 --dist loadgroup
+
+lint: $(VENV)/.has-test
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+# The tests that need a GPU, and all the Triton tests on it instead of in the interpreter.
+test-gpu: $(VENV)/.has-test
+	$(VENV)/bin/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA device'"
+	$(VENV)/bin/pytest -k "gpu or triton or graphs"
+
+test-big: $(VENV)/.has-test
+	LONGSTRIDE_TEST_BIG=1 $(VENV)/bin/pytest -m big
+
+# torch-xla needs torch 2.9 and a shared libpython. That is also our oldest torch, so the core's tests run too.
+test-xla: $(XLA_VENV)/.ready
+	LD_LIBRARY_PATH="$$($(XLA_VENV)/bin/python -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"):$$LD_LIBRARY_PATH" \
+	PJRT_DEVICE=CPU OMP_NUM_THREADS=1 $(XLA_VENV)/bin/pytest -n auto --maxprocesses 8 --dist loadgroup -k "not triton" \
+		tests/test_xla.py tests/train/test_devices.py tests/test_ops.py tests/test_noise.py tests/test_torch_names.py \
+		tests/optim tests/backends/test_numba.py tests/backends/test_recheck.py tests/backends/test_distributed.py \
+		--ignore tests/optim/test_peers.py --ignore tests/optim/test_groups.py
+
+bench: $(VENV)/.has-test
+	$(VENV)/bin/longstride bench
+
+$(VENV)/bin/python $(XLA_VENV)/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
+
+$(VENV)/.has-train: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet -e ".[train]"
+	touch $@
+
+$(VENV)/.has-test: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet -e ".[train,test]"
+	touch $@ $(VENV)/.has-train
+
+# The interpreter of the Triton that comes with torch 2.9 fails on NumPy 2.4.
+$(XLA_VENV)/.ready: pyproject.toml | $(XLA_VENV)/bin/python
+	$(XLA_VENV)/bin/python -m pip install --quiet torch==2.9.0 torchvision==0.24.0 torch-xla==2.9.0 "numpy<2.4" \
+		hypothesis pytest pytest-timeout pytest-xdist -e ".[train]"
+	touch $@

@@ -1,0 +1,29 @@
+"""Large-batch training for PyTorch: fused layer-wise optimizers and exact schedules."""
+
+from longstride import mlperf, ops, schedules
+from longstride.noise import NoiseScale
+from longstride.optim.adam import Adam, AdamW
+from longstride.optim.groups import param_groups
+from longstride.optim.lamb import LAMB
+from longstride.optim.lars import LARC, LARS
+from longstride.optim.rmsprop import RMSprop
+from longstride.optim.sgd import SGD
+from longstride.scheduler import Scheduler
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LAMB",
+    "LARC",
+    "LARS",
+    "SGD",
+    "Adam",
+    "AdamW",
+    "NoiseScale",
+    "RMSprop",
+    "Scheduler",
+    "mlperf",
+    "ops",
+    "param_groups",
+    "schedules",
+]

@@ -1,0 +1,115 @@
+"""Every use of torch's private names. `tests/test_torch_names.py` checks each against the installed torch."""
+
+import ctypes
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from itertools import repeat
+from traceback import walk_stack
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def opaque(function: _Function) -> _Function:
+    """Hide `function` from `torch.compile`. Unlike the public decorator, this imports nothing until called."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """A check, in C++, that as many other tensors have the types, dtypes, devices, sizes and strides of these.
+
+    Returns None where torch does not offer it.
+    """
+    try:
+        guards = torch._C._dynamo.guards.TensorGuards(  # type: ignore[attr-defined]
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
+    except (AttributeError, TypeError):
+        return None
+    return guards.check
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """`DTensor.to_local()` without its autograd function, which costs more than updating a small tensor."""
+    return tensor._local_tensor  # type: ignore[attr-defined]
+
+
+def local_shards(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """`local_shard` of each DTensor, and each other tensor itself, in a loop that runs in C."""
+    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
+
+
+def shard_specs(tensors: Sequence[Tensor]) -> list[Any]:
+    """For each DTensor, an object that is equal only for the same mesh, placements and shape; else None."""
+    return list(map(getattr, tensors, repeat("_spec"), repeat(None)))
+
+
+def version(tensor: Tensor) -> int:
+    """How many times torch has changed `tensor` in place."""
+    return tensor._version
+
+
+def is_flattened(param: Tensor) -> bool:
+    """Whether FSDP1 has cut `param` out of, or joined it into, a flat buffer."""
+    return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)
+
+
+def use_fused_scaler_protocol(optimizer: torch.optim.Optimizer, enabled: bool) -> None:
+    """Tell GradScaler whether to leave unscaling and skipping to `optimizer.step`."""
+    optimizer._step_supports_amp_scaling = enabled  # type: ignore[attr-defined]
+
+
+def built_by_zero_redundancy() -> bool:
+    """Whether a ZeroRedundancyOptimizer is among the callers. It leaves no mark on the optimizer it builds."""
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    return module is not None and any(frame.f_globals is vars(module) for frame, _ in walk_stack(None))
+
+
+def native_library() -> ctypes.CDLL:
+    """torch's extension module, through which the symbols of the libraries that it links can be found."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
+class NativeAccess(NamedTuple):
+    """How compiled code reads a tensor, given the address of its Python object.
+
+    Attributes:
+        handle_offset: Where in the Python object the `at::Tensor` is. Its address is what the getters take.
+        keys_offset: Where in the `TensorImpl` the dispatch keys are. They tell the kind of device, the layout
+            and lazy negation.
+        dtype, dim, sizes, strides, data_ptr: The addresses of those getters in torch's stable C interface.
+    """
+
+    handle_offset: int
+    keys_offset: int
+    dtype: int
+    dim: int
+    sizes: int
+    strides: int
+    data_ptr: int
+
+
+@cache
+def native_access() -> NativeAccess | None:
+    """Found by looking at tensors whose fields are known. None where torch does not offer it."""
+    try:
+        plain = torch.empty(2, device="cpu")
+        probes = (plain, plain._neg_view(), torch.empty(2, device="meta"))
+        handle = _offset({id(each): each._cdata for each in probes}, Tensor.__basicsize__)
+        keys = _offset({each._cdata: torch._C._dispatch_keys(each).raw_repr() for each in probes}, 256)
+        getters = [getattr(native_library(), f"aoti_torch_get_{name}") for name in NativeAccess._fields[2:]]
+    except (AttributeError, LookupError):
+        return None
+    return NativeAccess(handle, keys, *(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in getters))
+
+
+def _offset(words: Mapping[int, int], limit: int) -> int:
+    """The first offset from each address at which its word is stored."""
+    for offset in range(0, limit, 8):
+        if all(ctypes.c_uint64.from_address(start + offset).value == word for start, word in words.items()):
+            return offset
+    raise LookupError

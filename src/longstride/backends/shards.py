@@ -1,0 +1,124 @@
+"""Completes the sums of tensors that are sharded over a device mesh."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from longstride import _gloo, _torch
+from longstride.backends.rule import scalar_dtype
+
+
+class Sharding(NamedTuple):
+    """A device mesh, and the dimensions of it over which a tensor is split."""
+
+    mesh: Any
+    dims: tuple[int, ...]
+
+
+def is_dtensor(tensor: object) -> bool:
+    # There can be none until someone has imported the module, which takes a second.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def placements_of(tensor: Any) -> Any:
+    """All that says how `tensor` is spread over ranks."""
+    return (tensor.device_mesh, tensor.placements, tensor.shape) if is_dtensor(tensor) else None
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of `tensor`."""
+    return _torch.local_shard(tensor) if is_dtensor(tensor) else tensor
+
+
+def sharding_of(tensor: Any) -> Sharding | None:
+    """None if this rank has all of `tensor`, or is outside its mesh."""
+    if not is_dtensor(tensor) or tensor.device_mesh.get_coordinate() is None:
+        return None
+    mesh = tensor.device_mesh
+    dims = [dim for dim, placement in enumerate(tensor.placements) if not placement.is_replicate()]
+    dims = [dim for dim in dims if mesh.size(dim) > 1]
+    return Sharding(mesh, tuple(dims)) if dims else None
+
+
+class MeshSum:
+    """Adds up local sums over one mesh, with one all-reduce for all of its tensors."""
+
+    def __init__(self, shardings: Sequence[Sharding]) -> None:
+        mesh = self._mesh = shardings[0].mesh
+        self._dims = sorted({dim for sharding in shardings for dim in sharding.dims})
+        if len(self._dims) > 1 and mesh.size() == dist.get_world_size():
+            self._dims, self._groups = list(range(mesh.ndim)), [dist.group.WORLD]
+        else:
+            # Making a group for several dimensions of a part of the world would need every rank's help.
+            self._groups = [mesh.get_group(dim) for dim in self._dims]
+        self.device = torch.device(mesh.device_type)
+        _gloo.settle_at_exit()
+
+    def counts(self, sharding: Sharding) -> bool:
+        """Whether this rank's sums count. Of the ranks that hold the same shard, only the first one's do."""
+        coordinate = self._mesh.get_coordinate()
+        return all(coordinate[dim] == 0 for dim in self._dims if dim not in sharding.dims)
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=scalar_dtype(self.device), device=self.device)
+
+    def all_reduce(self, sums: Tensor) -> Tensor:
+        for group in self._groups:
+            dist.all_reduce(sums, group=group)
+        return sums
+
+
+def mesh_sums(shardings: Sequence[Sharding | None]) -> dict[Any, MeshSum]:
+    """One `MeshSum` for each mesh, in order of first appearance, which is the same on every rank."""
+    by_mesh: dict[Any, list[Sharding]] = {}
+    for sharding in shardings:
+        if sharding is not None:
+            by_mesh.setdefault(sharding.mesh, []).append(sharding)
+    return {mesh: MeshSum(members) for mesh, members in by_mesh.items()}
+
+
+def placed_like(tensor: Any, weight: Any, label: str, name: str) -> Tensor:
+    """The part of `tensor` that goes with this rank's part of `weight`."""
+    if not is_dtensor(weight) and not is_dtensor(tensor):
+        return tensor
+    if not (is_dtensor(weight) and is_dtensor(tensor) and tensor.device_mesh == weight.device_mesh):
+        raise ValueError(f"The {name} of {label} is not on the same device mesh as its weight.")
+    if tensor is weight and any(placement.is_partial() for placement in weight.placements):
+        raise ValueError(
+            f"The {name} of {label} is a partial sum {weight.placements}: redistribute it first."
+        )
+    if tensor.placements != weight.placements:
+        if name != "grad":
+            raise ValueError(f"The {name} of {label} is placed as {tensor.placements}, unlike its weight.")
+        # Tensor parallelism leaves the gradients of replicated weights as partial sums.
+        return tensor.redistribute(placements=weight.placements).to_local()
+    return _torch.local_shard(tensor)
+
+
+def distributed_like(value: Any, weight: Any, what: str) -> Tensor:
+    """`value`, which every rank may hold whole, with the placements of `weight`."""
+    if not is_dtensor(weight):
+        if is_dtensor(value):
+            raise ValueError(
+                f"{what} is sharded, but the parameter is not: load it with torch.distributed.checkpoint."
+            )
+        return value
+    if not is_dtensor(value):
+        distribute = sys.modules["torch.distributed.tensor"].distribute_tensor
+        return distribute(value.detach(), weight.device_mesh, weight.placements, src_data_rank=None)
+    if (value.device_mesh, value.placements) != (weight.device_mesh, weight.placements):
+        raise ValueError(f"{what} is sharded in another way: load it with torch.distributed.checkpoint.")
+    return value
+
+
+def reduced(tensor: Any) -> Tensor:
+    """`tensor`, with any partial sums over ranks added up."""
+    if not is_dtensor(tensor) or not any(placement.is_partial() for placement in tensor.placements):
+        return tensor
+    whole = sys.modules["torch.distributed.tensor"].Replicate()
+    return tensor.redistribute(placements=[whole if p.is_partial() else p for p in tensor.placements])

@@ -1,0 +1,177 @@
+"""Translates a traced pass into the source of a Triton kernel.
+
+Each program takes one chunk of one tensor. Blocks that are whole and aligned get an unmasked loop, which is
+what lets Triton use 128-bit accesses; the rest get a masked one. Both add to the same running sums, lane by
+lane, so the result does not depend on which of them ran.
+"""
+
+import hashlib
+import linecache
+import math
+import struct
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from longstride.backends import passes
+from longstride.backends.batch import COLUMNS, COUNTER, FIRST_BLOCK, GROUP, SIZE
+from longstride.backends.passes import FACTOR, RATES, SKIP, Pass, Variant
+from longstride.backends.trace import Instruction
+
+CHUNK = 8192
+_BLOCK = 1024
+
+# bfloat16 travels as its bits: `precision.py` has already rounded it, and every GPU has int16.
+_STORED = {
+    torch.float64: "tl.float64",
+    torch.float32: "tl.float32",
+    torch.float16: "tl.float16",
+    torch.bfloat16: "tl.int16",
+    torch.int16: "tl.int16",
+}
+
+
+@cache
+def kernel(variant: Variant, run_pass: Pass) -> Any:
+    """`kernel(table, owners, coefficients, control, sums, partials)`, for a grid of one program per chunk."""
+    return _define(run_pass.__name__, _Writer(variant, run_pass).source())
+
+
+@cache
+def _define(name: str, text: str) -> Any:
+    # Triton reads a kernel's source through `inspect`, which looks in the line cache.
+    path = f"<longstride {name} {hashlib.sha256(text.encode()).hexdigest()[:12]}>"
+    linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
+    namespace = {"tl": tl, "__name__": __name__}
+    exec(compile(text, path, "exec"), namespace)
+    return triton.jit(namespace[name])
+
+
+class _Writer:
+    def __init__(self, variant: Variant, run_pass: Pass) -> None:
+        self.variant, self.run_pass = variant, run_pass
+        self.program = passes.trace(variant, run_pass)
+        self.dtypes = dict(variant.columns)
+        self.real = _STORED[variant.compute_dtype]
+
+    def source(self) -> str:
+        program, columns = self.program, self.program.columns
+        # The gradients' norm is taken before it is known whether the step is skipped.
+        skips = self.run_pass is not passes.grad_squares
+        lines = [
+            "chunk = tl.program_id(0).to(tl.int64)",
+            "tensor = tl.load(owners + chunk).to(tl.int64)",
+            f"row = table + tensor * {COLUMNS + len(self.dtypes)}",
+            f"group = tl.load(row + {GROUP})",
+            f"start = (chunk - tl.load(row + {FIRST_BLOCK})) * {CHUNK}",
+            f"length = tl.minimum(tl.load(row + {SIZE}) - start, {CHUNK}).to(tl.int32)",
+            *([f"length = tl.where(tl.load(control + {SKIP}) == 0, length, 0)"] if skips else []),
+            *self.values(in_loop=False),
+        ]
+        for name in columns:
+            place, stored = (
+                COLUMNS + list(self.dtypes).index(name),
+                f"tl.pointer_type({_STORED[self.dtypes[name]]})",
+            )
+            lines += [
+                f"{name}_address = tl.load(row + {place}) + start * {self.dtypes[name].itemsize}",
+                f"{name}_any = {name}_address.to({stored})",
+                # The hint has to be on the pointer; the mask makes it true, and a value of its own.
+                f"{name}_wide = tl.multiple_of(({name}_address & -16).to({stored}), 16)",
+            ]
+        misaligned = " | ".join(f"{name}_address" for name in columns)
+        lines += [
+            f"wide_length = tl.where((({misaligned}) & 15) == 0, length // {_BLOCK} * {_BLOCK}, 0)",
+            *(f"total{term} = tl.zeros([{_BLOCK}], {self.real})" for term in range(len(program.terms))),
+            f"for offset in range(0, wide_length, {_BLOCK}):",
+            *(f"    {line}" for line in self.loop(masked=False)),
+            f"for offset in range(wide_length, length, {_BLOCK}):",
+            *(f"    {line}" for line in self.loop(masked=True)),
+        ]
+        for term in range(len(program.terms)):
+            place_of_sum = f"partials + {term} * tl.num_programs(0) + chunk"
+            lines.append(f"tl.store({place_of_sum}, tl.sum(total{term}.to(tl.float64)), mask=length > 0)")
+        head = f"def {self.run_pass.__name__}(table, owners, coefficients, control, sums, partials):\n"
+        return head + "".join(f"    {line}\n" for line in lines)
+
+    def loop(self, *, masked: bool) -> list[str]:
+        suffix, mask = ("any", ", mask=inside") if masked else ("wide", "")
+        offset = "offset" if masked else f"tl.multiple_of(offset, {_BLOCK})"
+        lines = [
+            f"index = {offset} + tl.arange(0, {_BLOCK})",
+            *(["inside = index < length"] if masked else []),
+        ]
+        for instruction in self.program.instructions:
+            if instruction.op == "load":
+                other = ", other=0" if masked else ""
+                lines.append(
+                    f"{instruction.detail}_stored = tl.load({instruction.detail}_{suffix} + index{mask}{other})"
+                )
+        lines += self.values(in_loop=True)
+        for name, position in self.program.stores:
+            value = f"v{position}"
+            if self.dtypes[name] == torch.bfloat16:
+                value = f"({value}.to(tl.int32, bitcast=True) >> 16)"
+            lines.append(f"tl.store({name}_{suffix} + index, {value}.to({_STORED[self.dtypes[name]]}){mask})")
+        for term, position in enumerate(self.program.terms):
+            lines.append(
+                f"total{term} += " + (f"tl.where(inside, v{position}, 0.0)" if masked else f"v{position}")
+            )
+        return lines
+
+    def values(self, *, in_loop: bool) -> list[str]:
+        numbered = enumerate(self.program.instructions)
+        return [
+            f"v{position} = {self.expression(item)}" for position, item in numbered if item.in_loop == in_loop
+        ]
+
+    def expression(self, instruction: Instruction) -> str:
+        op, detail = instruction.op, instruction.detail
+        operands = [f"v{position}" for position in instruction.operands]
+        # Triton's plain float32 division and root are approximate.
+        is_single = not instruction.uniform and self.real == "tl.float32"
+        match op:
+            case "constant":
+                return _constant(instruction)
+            case "coefficient":
+                return f"tl.load(coefficients + group * {len(self.variant.coefficients)} + {detail})"
+            case "sum":
+                return f"tl.load(sums + 2 * tensor + {detail})"
+            case "factor":
+                return f"tl.load(control + {FACTOR})"
+            case "rate":
+                return f"tl.load(control + {RATES} + group)"
+            case "step":
+                return f"tl.load(tl.load(row + {COUNTER}).to(tl.pointer_type(tl.float32))).to(tl.float64)"
+            case "load" if self.dtypes[detail] == torch.bfloat16:
+                return f"({detail}_stored.to(tl.int32) << 16).to(tl.float32, bitcast=True).to({self.real})"
+            case "load":
+                return f"{detail}_stored.to({self.real if instruction.kind == 'float' else 'tl.int32'})"
+            case "spread" if instruction.kind == "bool":
+                # The interpreter would broadcast a comparison of floats as floats.
+                return f"{operands[0]}.to(tl.int32) != 0"
+            case "spread":
+                return f"{operands[0]}.to({self.real})" if instruction.kind == "float" else operands[0]
+            case "bits" | "from_bits":
+                return f"{operands[0]}.to({'tl.int32' if op == 'bits' else 'tl.float32'}, bitcast=True)"
+            case "round_to_half":
+                return f"{operands[0]}.to(tl.float16).to({self.real})"
+            case "sqrt" if is_single:
+                return f"tl.sqrt_rn({operands[0]})"
+            case "/" if is_single:
+                return f"tl.div_rn({', '.join(operands)})"
+            case "where" | "sqrt" | "exp":
+                return f"tl.{op}({', '.join(operands)})"
+        return f" {op} ".join(operands)
+
+
+def _constant(instruction: Instruction) -> str:
+    if instruction.kind != "float":
+        return f"tl.full([], {instruction.detail}, {'tl.int32' if instruction.kind == 'int' else 'tl.int1'})"
+    if math.isfinite(instruction.detail):
+        return f"tl.full([], {instruction.detail!r}, tl.float64)"
+    (bits,) = struct.unpack("q", struct.pack("d", instruction.detail))
+    return f"tl.full([], {bits}, tl.int64).to(tl.float64, bitcast=True)"

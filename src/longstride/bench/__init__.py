@@ -1,0 +1,1 @@
+"""`longstride bench`. Private; `docs/benchmarks.md` has the method."""

@@ -1,0 +1,176 @@
+"""Our optimizers and their peers. Each has momentum, decay and, where it can, a trust ratio on every tensor."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import longstride as ls
+
+Maker = Callable[[list[Tensor]], Any]
+
+
+class Contender(NamedTuple):
+    """An optimizer to time.
+
+    Attributes:
+        make: From weights to an object with a `step` method. Raises ImportError if it is not installed.
+        twin: For a peer, our optimizer with the same arithmetic, which must reach the same weights.
+        bytes_moved: For ours, the least that a step must read and write for each parameter.
+        dtype: That of its weights and gradients.
+        compiles: Whether its first step runs a compiler, for up to minutes.
+    """
+
+    make: Maker
+    twin: Maker | None = None
+    bytes_moved: int | None = None
+    dtype: torch.dtype = torch.float32
+    compiles: bool = False
+
+
+_SGD: dict[str, Any] = {"lr": 0.1, "momentum": 0.9, "weight_decay": 1e-4}
+_LARS: dict[str, Any] = _SGD | {"lr": 1.0}
+_ADAM: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
+_LAMB: dict[str, Any] = _ADAM | {"max_grad_norm": None}
+_RMSPROP: dict[str, Any] = {"lr": 1e-2, "momentum": 0.9, "weight_decay": 1e-4, "eps": 1e-3}
+
+_sgd, _adamw = partial(ls.SGD, **_SGD), partial(ls.AdamW, **_ADAM)
+_lars, _larc = partial(ls.LARS, **_LARS, dialect="timm"), partial(ls.LARC, **_LARS, dialect="timm")
+_lamb = partial(ls.LAMB, **_LAMB, dialect="timm")
+_rmsprop, _rmsprop_tf = partial(ls.RMSprop, **_RMSPROP), partial(ls.RMSprop, **_RMSPROP, dialect="tensorflow")
+_clipped_adamw = partial(_adamw, max_grad_norm=1.0)
+
+
+def _from(module: str, name: str, **options: Any) -> Maker:
+    return lambda weights: getattr(importlib.import_module(module), name)(weights, **options)
+
+
+def _compiled(make: Maker) -> Maker:
+    def make_compiled(weights: list[Tensor]) -> Any:
+        torch.compiler.reset()
+        optimizer = make(weights)
+        optimizer.step = torch.compile(optimizer.step)
+        return optimizer
+
+    return make_compiled
+
+
+class _ClipThenStep:
+    def __init__(self, weights: list[Tensor]) -> None:
+        self._weights, self._optimizer = weights, torch.optim.AdamW(weights, **_ADAM, fused=True)
+
+    def step(self) -> None:
+        torch.nn.utils.clip_grad_norm_(self._weights, 1.0)
+        self._optimizer.step()
+
+
+class _Copy:
+    """What the memory can do: one plain copy of as many numbers as the model has."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        self._source = weights[0].new_ones(sum(weight.numel() for weight in weights))
+        self._target = torch.zeros_like(self._source)
+
+    def step(self) -> None:
+        self._target.copy_(self._source)
+
+
+class _Norms:
+    """The first pass of LARS alone: reading the weights and the gradients."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        self._weights = weights
+
+    def step(self) -> None:
+        ls.ops.multi_sum_sq([*self._weights, *(weight.grad for weight in self._weights)])  # type: ignore[list-item]
+
+
+class _Optax:
+    """optax under `jax.jit` with donated buffers. It keeps its own copy of the weights."""
+
+    def __init__(self, build: Callable[[Any], Any], weights: list[Tensor]) -> None:
+        import jax
+        import optax
+
+        if not weights[0].is_cpu:
+            raise ImportError("optax is timed on the CPU only")
+        transform = build(optax)
+
+        def update(params: Any, state: Any, grads: Any) -> Any:
+            updates, state = transform.update(grads, state, params)
+            return optax.apply_updates(params, updates), state
+
+        self._jax, self._weights, self._grads = jax, weights, None
+        self._params = [jax.numpy.array(weight.detach().numpy()) for weight in weights]
+        self._state = transform.init(self._params)
+        # By default XLA keeps temporaries as large as the model, on fresh pages at every step.
+        options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+        self._update = jax.jit(update, donate_argnums=(0, 1), compiler_options=options)
+
+    def step(self) -> None:
+        if self._grads is None:
+            self._grads = [self._jax.numpy.array(weight.grad.numpy()) for weight in self._weights]  # type: ignore[assignment, union-attr]
+        self._params, self._state = self._jax.block_until_ready(
+            self._update(self._params, self._state, self._grads)
+        )
+
+    def weights(self) -> list[Tensor]:
+        return [torch.from_dlpack(param).clone() for param in self._params]
+
+
+def _optax_rmsprop(optax: Any) -> Any:
+    rmsprop = optax.rmsprop(1e-2, eps=1e-3, initial_scale=1.0, momentum=0.9)
+    return optax.chain(optax.add_decayed_weights(1e-4), rmsprop)
+
+
+def _optax(build: Callable[[Any], Any], twin: Maker) -> Contender:
+    return Contender(partial(_Optax, build), twin, compiles=True)
+
+
+def _timm(label: str, name: str, twin: Maker, **options: Any) -> dict[str, Contender]:
+    loop, foreach = (_from("timm.optim", name, **options, foreach=choice) for choice in (False, True))
+    return {
+        f"timm {label}, loop": Contender(loop, twin),
+        f"timm {label}, foreach": Contender(foreach, twin),
+        f"timm {label}, compiled": Contender(_compiled(foreach), twin, compiles=True),
+    }
+
+
+def _torch(name: str, twin: Maker, paths: tuple[str, ...], **options: Any) -> dict[str, Contender]:
+    choices = {"fused": {"fused": True}, "foreach": {"foreach": True}, "loop": {"foreach": False}}
+    make = partial(_from, "torch.optim", name, **options)
+    return {f"torch {name}, {path}": Contender(make(**choices[path]), twin) for path in paths}
+
+
+CONTENDERS: dict[str, Contender] = {
+    "copy": Contender(_Copy, bytes_moved=8),
+    "norms alone": Contender(_Norms, bytes_moved=8),
+    "SGD": Contender(_sgd, bytes_moved=20),
+    "LARS": Contender(_lars, bytes_moved=20),
+    "LARC": Contender(_larc, bytes_moved=20),
+    "Adam": Contender(partial(ls.Adam, **_ADAM), bytes_moved=28),
+    "AdamW": Contender(_adamw, bytes_moved=28),
+    "AdamW, clip": Contender(_clipped_adamw, bytes_moved=32),
+    "AdamW, bfloat16": Contender(_adamw, bytes_moved=26, dtype=torch.bfloat16),
+    "LAMB": Contender(_lamb, bytes_moved=28),
+    "LAMB, bfloat16": Contender(_lamb, bytes_moved=26, dtype=torch.bfloat16),
+    "RMSprop": Contender(_rmsprop, bytes_moved=28),
+    "RMSprop, TensorFlow": Contender(_rmsprop_tf, bytes_moved=28),
+    **_torch("SGD", _sgd, ("fused", "foreach"), **_SGD),
+    **_torch("Adam", partial(ls.Adam, **_ADAM), ("fused",), **_ADAM),
+    **_torch("AdamW", _adamw, ("fused", "foreach"), **_ADAM),
+    **_torch("RMSprop", _rmsprop, ("loop", "foreach"), **_RMSPROP),
+    "torch clip, then AdamW": Contender(_ClipThenStep, _clipped_adamw),
+    **_timm("Lars", "Lars", _lars, **_LARS),
+    **_timm("Lamb", "Lamb", _lamb, **_LAMB),
+    **_timm("RMSpropTF", "RMSpropTF", _rmsprop_tf, **_RMSPROP),
+    "apex FusedLAMB": Contender(
+        _from("apex.optimizers", "FusedLAMB", **_ADAM), partial(ls.LAMB, **_ADAM, dialect="apex")
+    ),
+    "optax lars": _optax(lambda optax: optax.lars(1.0, 1e-4), partial(ls.LARS, **_LARS, dialect="optax")),
+    "optax lamb": _optax(lambda optax: optax.lamb(1e-3, weight_decay=0.01), _lamb),
+    "optax rmsprop": _optax(_optax_rmsprop, _rmsprop_tf),
+}

@@ -1,0 +1,151 @@
+"""Joins the processes' measurements, and shows them as tables and as a chart."""
+
+import platform
+from collections.abc import Sequence
+from importlib import metadata
+from itertools import groupby
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from longstride.bench.cases import Row
+from longstride.bench.models import SHAPES
+
+_IDENTITY = ("case", "threads", "ours", "against", "target")
+_CHART = {
+    "LARS": ("timm Lars, faster path", "torch SGD, fused"),
+    "LAMB": ("timm Lamb, faster path", "torch AdamW, fused"),
+    "RMSprop, TensorFlow": ("timm RMSpropTF, faster path", None),
+}
+
+
+def summarise(outcomes: Sequence[dict[str, Any]], device: str) -> dict[str, Any]:
+    """Each figure's median over the processes. A ratio is always taken within one process."""
+    repeats: dict[tuple[Any, ...], list[Row]] = {}
+    for row in (row for outcome in outcomes for row in outcome["rows"]):
+        repeats.setdefault(tuple(row[key] for key in _IDENTITY), []).append(row)
+    rows = []
+    for same in repeats.values():
+        row = {
+            key: value if key in _IDENTITY else median(each[key] for each in same)
+            for key, value in same[0].items()
+        }
+        met = None if row["target"] is None else row["ratio"] <= row["target"]
+        rows.append(row | {"ratios": [each["ratio"] for each in same], "met": met})
+    cases = list(dict.fromkeys(row["case"] for row in rows))
+    return {
+        "hardware": torch.cuda.get_device_name() if device == "cuda" else _processor(),
+        "versions": {
+            name: version
+            for name in ("longstride", "torch", "numba", "triton", "timm", "optax")
+            if (version := _version(name))
+        },
+        "rows": sorted(rows, key=lambda row: (cases.index(row["case"]), row["threads"])),
+        "notes": sorted({note for outcome in outcomes for note in outcome["notes"]}),
+    }
+
+
+def show(results: dict[str, Any]) -> None:
+    console = Console(highlight=False, markup=False)
+    console.width = max(console.width, 120) if console.is_terminal else 160
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    console.print(f"{results['hardware']}; {versions}")
+    for (case, threads), group in groupby(results["rows"], lambda row: (row["case"], row["threads"])):
+        cells = [_cells(row) for row in group]
+        table = Table(title=f"{case}, {threads} thread(s)", title_justify="left", box=box.SIMPLE_HEAD)
+        for heading in cells[0]:
+            table.add_column(heading, justify="left" if heading in ("ours", "against", "target") else "right")
+        for row in cells:
+            table.add_row(*row.values())
+        console.print(table)
+    if first := results.get("first_step_seconds"):
+        console.print(
+            f"First step in a new process: {first['cold']:.2f} s with a cold cache, {first['warm']:.2f} s warm."
+        )
+    for note in results["notes"]:
+        console.print(note)
+
+
+def _cells(row: Row) -> dict[str, str]:
+    cells = {
+        "ours": row["ours"],
+        "against": row["against"],
+        "our ms": f"{row['ours_ms']:.2f}",
+        "their ms": f"{row['peer_ms']:.2f}",
+        "ratio": f"{row['ratio']:.2f}",
+        "spread": f"{min(row['ratios']):.2f}-{max(row['ratios']):.2f}",
+        "target": "" if row["met"] is None else f"{row['target']:.2f} {'met' if row['met'] else 'missed'}",
+    }
+    if "gb_per_s" in row:
+        cells["GB/s (copy)"] = f"{row['gb_per_s']:.0f} ({row['copy_gb_per_s']:.0f})"
+    pairs = {
+        "share": ("share of the step", ".1%"),
+        "host_ms": ("host ms", ".2f"),
+        "device_ms": ("device ms", ".2f"),
+        "launches": ("launches", ".0f"),
+    }
+    for key, (heading, style) in pairs.items():
+        if f"ours_{key}" in row:
+            cells[f"{heading} (theirs)"] = f"{row[f'ours_{key}']:{style}} ({row[f'peer_{key}']:{style}})"
+    return cells
+
+
+def draw(results: dict[str, Any], path: Path) -> None:
+    """Step times at the most threads: ours, timm's, and torch's nearest fused optimizer."""
+    from matplotlib.figure import Figure
+
+    rows = [row for row in results["rows"] if row["case"] in SHAPES]
+    threads = max(row["threads"] for row in rows)
+    found = {(row["case"], row["ours"], row["against"]): row for row in rows if row["threads"] == threads}
+    cases = list(dict.fromkeys(case for case, _, _ in found))
+    figure = Figure(figsize=(1.4 + 3 * len(cases), 3.2), layout="constrained")
+    series = {
+        "longstride": "#0b6e99",
+        "timm, faster path": "#c9822b",
+        "torch's fused SGD or AdamW (no trust ratio)": "#aab0b6",
+    }
+    bars = {}
+    for axes, case in zip(figure.subplots(1, len(cases), sharey=True, squeeze=False)[0], cases, strict=True):
+        for place, (ours, peers) in enumerate(_CHART.items()):
+            matches = [found.get((case, ours, peer)) for peer in peers]
+            times = [
+                next((row["ours_ms"] for row in matches if row), None),
+                *(row and row["peer_ms"] for row in matches),
+            ]
+            for offset, (label, time) in enumerate(zip(series, times, strict=True)):
+                if time:
+                    bars[label] = axes.barh(place + 0.27 * (offset - 1), time, 0.25, color=series[label])
+                    axes.bar_label(bars[label], fmt=_milliseconds, padding=2, fontsize=8)
+        axes.set(title=case, xlabel="ms per step", yticks=range(len(_CHART)), ylim=(len(_CHART) - 0.6, -0.5))
+        axes.set_yticklabels([name.replace(", ", ",\n") for name in _CHART])
+        axes.margins(x=0.15)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(bars.values(), bars.keys(), loc="outside lower center", ncols=3, frameon=False)
+    figure.suptitle(f"{results['hardware']}, {threads} thread(s)", fontsize=10)
+    figure.savefig(path, dpi=110)
+
+
+def _milliseconds(time: float) -> str:
+    return f"{time:,.0f}" if time >= 100 else f"{time:.3g}"
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    names = (
+        [line for line in info.read_text().splitlines() if line.startswith("model name")]
+        if info.exists()
+        else []
+    )
+    return names[0].partition(":")[2].strip() if names else platform.processor() or platform.machine()
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,78 @@
+"""What is compared with what, and the ratio of times that we aim for."""
+
+from typing import NamedTuple
+
+
+class Comparison(NamedTuple):
+    """Our time over that of the fastest of `peers`.
+
+    Attributes:
+        cpu, gpu: The highest ratio that meets the target, if there is one.
+        cpu_out_of_cache: The same for BERT, whose tensors outgrow the cache, where that differs.
+    """
+
+    ours: str
+    peers: tuple[str, ...]
+    cpu: float | None = None
+    gpu: float | None = None
+    cpu_out_of_cache: float | None = None
+
+    @property
+    def against(self) -> str:
+        return self.peers[0] if len(self.peers) == 1 else f"{self.peers[0].split(',')[0]}, faster path"
+
+    def target(self, model: str, device: str) -> float | None:
+        if device != "cpu":
+            return self.gpu
+        return self.cpu_out_of_cache or self.cpu if model == "bert-base" else self.cpu
+
+
+def _both_paths(name: str) -> tuple[str, str]:
+    return f"{name}, loop", f"{name}, foreach"
+
+
+_FUSED_SGD, _FUSED_ADAMW = ("torch SGD, fused",), ("torch AdamW, fused",)
+
+# The contenders of a suite are in memory together, and take turns.
+SUITES = [
+    [
+        Comparison("SGD", _FUSED_SGD, 0.9, 1.05),
+        Comparison("SGD", ("torch SGD, foreach",)),
+        Comparison("LARS", _FUSED_SGD, 1.15, 1.5, 1.35),
+        Comparison("LARC", _FUSED_SGD, 1.15, 1.5, 1.35),
+        Comparison("LARS", ("SGD",)),
+        Comparison("norms alone", ("SGD",)),
+        Comparison("LARS", _both_paths("timm Lars"), 1 / 2, 1 / 3),
+        Comparison("LARS", ("timm Lars, compiled",), 1.0),
+        Comparison("LARS", ("optax lars",), 1.0),
+    ],
+    [
+        Comparison("Adam", ("torch Adam, fused",)),
+        Comparison("AdamW", _FUSED_ADAMW, 0.9, 1.05),
+        Comparison("AdamW", ("torch AdamW, foreach",)),
+        Comparison("AdamW, clip", ("torch clip, then AdamW",), 1 / 1.2),
+        Comparison("AdamW, bfloat16", ("AdamW",), 1.0),
+    ],
+    [
+        Comparison("LAMB", _FUSED_ADAMW, 1.15, 1.5, 1.35),
+        Comparison("LAMB", ("AdamW",)),
+        Comparison("LAMB, bfloat16", ("LAMB",), 1.0),
+        Comparison("LAMB", _both_paths("timm Lamb"), 1 / 2, 1 / 3),
+        Comparison("LAMB", ("timm Lamb, compiled",), 1.0),
+        Comparison("LAMB", ("optax lamb",), 1.0),
+        Comparison("LAMB", ("apex FusedLAMB",)),
+    ],
+    [
+        Comparison("RMSprop", _both_paths("torch RMSprop"), 1 / 4),
+        Comparison("RMSprop, TensorFlow", _both_paths("timm RMSpropTF"), 1 / 4, 1 / 3),
+        Comparison("RMSprop, TensorFlow", ("timm RMSpropTF, compiled",), 1.0),
+        Comparison("RMSprop, TensorFlow", ("optax rmsprop",), 1.0),
+    ],
+]
+
+OVERHEAD = Comparison("AdamW", _FUSED_ADAMW, 0.5)
+TENFOLD = Comparison("LAMB", ("a tenth of it",), 11.0)
+WHOLE_STEP = Comparison("AdamW", _FUSED_ADAMW, 1.0)
+NOISE_SCALE = Comparison("with NoiseScale", ("without",), 1.03)
+SHARE_OF_STEP = Comparison("LARS", _both_paths("timm Lars"))
+SHARDED = Comparison("LAMB", _both_paths("timm Lamb"), 1 / 5, 1 / 5)

@@ -1,0 +1,82 @@
+"""Times runners in turn, so that whatever else the machine does falls on all of them alike."""
+
+import gc
+import random
+from collections.abc import Callable, Mapping
+from statistics import median
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+
+_SECONDS_WANTED = 0.15
+_MOST_EXTRA_ROUNDS = 10
+
+
+class Runner(NamedTuple):
+    """`step` is timed; `prepare` runs before it, and is not."""
+
+    step: Callable[[], Any]
+    prepare: Callable[[], Any] = lambda: None
+
+
+class Timing(NamedTuple):
+    """Medians, in milliseconds. All but the first are None on the CPU."""
+
+    wall_ms: float
+    host_ms: float | None = None
+    device_ms: float | None = None
+    launches: int | None = None
+
+
+def interleave(
+    runners: Mapping[str, Runner], device: torch.device, rounds: int, *, fixed: bool = False
+) -> dict[str, Timing]:
+    """Unless `fixed`, quick steps get more rounds than asked for, since they are the noisiest."""
+    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in runners}
+    order, shuffler = list(runners), random.Random(0)
+    gc.collect()
+    quickest = min(_once(runner, device)[0] for runner in runners.values())
+    wanted = rounds if fixed else min(int(_SECONDS_WANTED / quickest), rounds * _MOST_EXTRA_ROUNDS)
+    for _ in range(max(rounds, wanted)):
+        # A new order each round, so that no runner always inherits the same neighbour's cache.
+        shuffler.shuffle(order)
+        for name in order:
+            samples[name].append(_once(runners[name], device))
+    timings = {}
+    for name, pairs in samples.items():
+        wall_ms, host_ms = (1e3 * median(column) for column in zip(*pairs, strict=True))
+        on_gpu = device.type == "cuda"
+        timings[name] = Timing(wall_ms, host_ms, *_profile(runners[name])) if on_gpu else Timing(wall_ms)
+    return timings
+
+
+def _once(runner: Runner, device: torch.device) -> tuple[float, float]:
+    """The seconds until the step is done, and until the host is free."""
+    runner.prepare()
+    _finish(device)
+    start = perf_counter()
+    runner.step()
+    returned = perf_counter()
+    _finish(device)
+    return perf_counter() - start, returned - start
+
+
+def _finish(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _profile(runner: Runner) -> tuple[float, int]:
+    """The milliseconds that the GPU works in one step, and the kernels that are launched."""
+    runner.prepare()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        runner.step()
+        torch.cuda.synchronize()
+    on_device = [
+        event for event in profile.events() or () if event.device_type == torch.autograd.DeviceType.CUDA
+    ]
+    work = [event for event in on_device if not event.name.startswith("Optimizer.")]
+    kernels = [event for event in work if not event.name.startswith(("Memcpy", "Memset"))]
+    return sum(event.time_range.elapsed_us() for event in work) / 1e3, len(kernels)

@@ -1,0 +1,189 @@
+"""The commands and their flags. Each imports its machinery only when it runs."""
+
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from longstride._messages import unknown
+from longstride.bench.command import bench
+from longstride.train.errors import Interrupted, TrainingError
+from longstride.train.recipe import Recipe
+from longstride.train.recipe_file import bundled, load_recipe
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A bundled name, or a TOML file.")]
+RecipesArgument = Annotated[
+    list[str], typer.Argument(metavar="RECIPE...", help="Bundled names or TOML files.")
+]
+OutOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The folder to write to; by default a new one in runs/.")
+]
+JobsOption = Annotated[int, typer.Option(metavar="N", min=1, help="How many runs at a time.")]
+DataOption = Annotated[Path | None, typer.Option(metavar="DIR", help="The data set's folder.")]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a key, such as optimizer.lr=0.01. Repeatable."),
+]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"longstride {version('longstride')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Large-batch training for PyTorch."""
+
+
+@app.command()
+def train(
+    recipe: RecipeArgument,
+    out: OutOption = None,
+    data: DataOption = None,
+    nproc: Annotated[int, typer.Option(metavar="N", help="Processes to start on this node.")] = 1,
+    overrides: SetOption = None,
+    progress: Annotated[bool, typer.Option(help="Show progress while training.")] = True,
+) -> None:
+    """Train a recipe. Run again with the same --out, it resumes."""
+    loaded = _load(recipe, data, overrides)
+
+    from longstride.train import main
+
+    main.train(loaded, out and out.expanduser(), name=Path(recipe).stem, nproc=nproc, show_progress=progress)
+
+
+@app.command()
+def recipes(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The recipe to print.")] = None,
+) -> None:
+    """List the bundled recipes, or print one to copy."""
+    texts = bundled()
+    if name is None:
+        for each in texts:
+            print(f"{each:<{max(map(len, texts))}}  {load_recipe(each).description}")
+    elif name.lower() in texts:
+        print(texts[name.lower()], end="")
+    else:
+        raise TrainingError(unknown("recipe", name, texts))
+
+
+@app.command()
+def schedule(
+    names: RecipesArgument,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a PNG, SVG or PDF.")] = None,
+    data: DataOption = None,
+    overrides: SetOption = None,
+) -> None:
+    """Show the learning rates of recipes, without training."""
+    from longstride.train import preview
+
+    runs = [preview.preview(name, _load(name, data, overrides)) for name in names]
+    if plot is not None:
+        preview.save_plot(runs, plot)
+    print(preview.draw(runs))
+
+
+@app.command()
+def sweep(
+    names: RecipesArgument,
+    over: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B,C", help="Values to try; 2x is twice the recipe's. Repeatable."),
+    ] = None,
+    by: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="Choose the best for each value of this; by default batch_size."),
+    ] = None,
+    jobs: JobsOption = 1,
+    out: OutOption = None,
+    data: DataOption = None,
+    overrides: SetOption = None,
+) -> None:
+    """Try every combination of values, and choose on a validation split. It resumes, as train does."""
+    from longstride.tune.sweep import sweep
+
+    def load(name: str, more: Sequence[str]) -> Recipe:
+        return _load(name, data, [*(overrides or []), *more])
+
+    if data is not None and any(option.partition("=")[0].strip() == "data.path" for option in over or []):
+        raise TrainingError("--data would replace every value of --over data.path. Leave out one of them.")
+    sweep(names, over or [], load, out and out.expanduser(), by=by, jobs=jobs)
+
+
+@app.command()
+def advise(
+    recipe: RecipeArgument,
+    batch_size: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Give a rate for this batch; by default the knee.")
+    ] = None,
+    length: Annotated[
+        str | None, typer.Option("--length", metavar="LENGTH", help="Of the first run: 500, 2epochs or 10%.")
+    ] = None,
+    nproc: Annotated[int, typer.Option(metavar="N", min=1, help="Processes to start on this node.")] = 1,
+    out: OutOption = None,
+    data: DataOption = None,
+    overrides: SetOption = None,
+) -> None:
+    """From short runs, say how large a batch is useful, and at what rate to start."""
+    loaded = _load(recipe, data, overrides)
+
+    from longstride.tune.advise import advise
+
+    asked: dict[str, Any] = {"batch_size": batch_size, "length": length, "nproc": nproc}
+    advise(loaded, out and out.expanduser(), name=Path(recipe).stem, overrides=overrides or [], **asked)
+
+
+app.command()(bench)
+
+
+def _load(source: str, data: Path | None, overrides: list[str] | None) -> Recipe:
+    recipe = load_recipe(source, overrides or [])
+    if data is None:
+        return recipe
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"path": str(data)})})
+
+
+def run(arguments: list[str] | None = None) -> None:
+    """Run the command, and show what the user can put right as one message."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A console in a legacy encoding must not end a run.
+    # While training, a ValueError comes from a user's code or from a bug, and needs its traceback.
+    trains = not {"train", "sweep", "advise"}.isdisjoint(arguments[:1])
+    expected = (TrainingError, OSError) if trains else (TrainingError, OSError, ValueError)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(arguments, prog_name="longstride")
+    except Interrupted as error:
+        _exit(str(error), 128 + error.signal_number)
+    except expected as error:
+        _exit(f"Error: {error}", 1)
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
+
+
+def _exit(message: str, status: int) -> NoReturn:
+    rank = f"[rank {os.environ['RANK']}] " if "RANK" in os.environ else ""
+    sys.stderr.write(f"{rank}{message}\n")
+    sys.exit(status)

@@ -1,0 +1,256 @@
+"""The fused parts of a step, on plain lists of tensors.
+
+Each function runs on the same back ends as the optimizers, takes DTensors, and reads nothing to the host.
+"""
+
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from longstride.backends import passes, precision, shards
+from longstride.backends.recent import planned
+from longstride.backends.rule import Rule, State, Value, scalar_dtype
+from longstride.optim import lars, parts, sgd
+from longstride.optim.options import checked
+
+__all__ = ["clip_grad_norm_", "multi_lars", "multi_sgd_", "multi_sum_sq"]
+
+
+@torch.no_grad()
+def multi_sum_sq(tensors: Iterable[Tensor], *, backend: str = "auto") -> Tensor:
+    """Each tensor's sum of squares, Σx², added in a fixed order.
+
+    Args:
+        tensors: Dense floating-point tensors of any shapes. A DTensor is summed over all its shards.
+        backend: "auto", "portable", "numba" or "triton".
+
+    Returns:
+        A vector on the first tensor's device: float64 if any tensor is, else float32.
+
+    Example:
+        >>> import torch, longstride as ls
+        >>> ls.ops.multi_sum_sq([torch.tensor([3.0, 4.0]), torch.ones(2, 3)])
+        tensor([25.,  6.])
+    """
+    tensors = _tensor_list("tensors", tensors)
+    if not tensors:
+        return torch.zeros(0)
+    with planned(_SCALE, _PLAIN, {"grad": tensors}, backend) as (plan, coefficients):
+        return plan.grad_squares_per_entry(coefficients).to(_result_dtype(tensors))
+
+
+@torch.no_grad()
+def multi_lars(
+    lrs: Tensor,
+    weight_sum_sq: Tensor,
+    grad_sum_sq: Tensor,
+    weight_decays: Tensor,
+    *,
+    trust_coefficient: float = 0.001,
+    eps: float = 0.0,
+    grad_multiplier: float = 1.0,
+    backend: str = "auto",
+) -> Tensor:
+    """Each tensor's rate under LARS (You, Gitman and Ginsburg, arXiv 1708.03888).
+
+        lr·trust_coefficient·‖w‖ / (|grad_multiplier|·‖g‖ + weight_decay·‖w‖ + eps),  or lr if a norm is 0
+
+    Args:
+        lrs: Each tensor's base rate.
+        weight_sum_sq, grad_sum_sq: ‖w‖² and ‖g‖², from `multi_sum_sq`.
+        weight_decays: Each tensor's decay.
+        trust_coefficient, eps, grad_multiplier: As in `LARS`.
+        backend: "auto", "portable", "numba" or "triton".
+
+    Example:
+        >>> import torch, longstride as ls
+        >>> one = torch.ones(1)
+        >>> ls.ops.multi_lars(10 * one, 25 * one, 4 * one, 0 * one)
+        tensor([0.0250])
+    """
+    count = lrs.numel() if isinstance(lrs, Tensor) else 0
+    given = {
+        "lrs": lrs,
+        "weight_sum_sq": weight_sum_sq,
+        "grad_sum_sq": grad_sum_sq,
+        "weight_decays": weight_decays,
+    }
+    vectors = {name: _vector(name, vector, count) for name, vector in given.items()}
+    numbers = _checked(trust_coefficient=trust_coefficient, eps=eps, grad_multiplier=grad_multiplier)
+    rates = vectors.pop("lrs").to(_result_dtype([lrs]), copy=True)
+    columns = {"weight": [rates]} | {name: [vector.to(rates, copy=True)] for name, vector in vectors.items()}
+    with planned(_LARS_RATES, _PLAIN | numbers, columns, backend) as (plan, coefficients):
+        plan.run(coefficients, _control(rates.new_ones(1)), may_skip=False)
+    return rates
+
+
+@torch.no_grad()
+def multi_sgd_(
+    params: Iterable[Tensor],
+    grads: Iterable[Tensor],
+    lrs: Tensor,
+    weight_decays: Tensor,
+    *,
+    buffers: Iterable[Tensor] | None = None,
+    momentum: float = 0.0,
+    master_weights: Iterable[Tensor] | None = None,
+    grad_multiplier: float = 1.0,
+    clip_grad_value: float | None = None,
+    backend: str = "auto",
+) -> None:
+    """One SGD step in place, with a rate and a decay for each tensor, and the rate inside the momentum.
+
+        b ← momentum·b + lr·(g + weight_decay·w);   w ← w − b
+
+    Args:
+        params: The weights.
+        grads: Their gradients, which are not changed.
+        lrs, weight_decays: One number for each weight, in a vector that may stay on the device.
+        buffers: The momentum buffers, zero at first. Needed unless `momentum` is 0.
+        momentum: As above.
+        master_weights: For 16-bit weights, float32 copies that take the step. Where a copy does not round to
+            its weight, the weight is taken to have been changed, and replaces it.
+        grad_multiplier: Multiplies every gradient first.
+        clip_grad_value: Then clamp each element of the gradient to plus or minus this.
+        backend: "auto", "portable", "numba" or "triton".
+
+    Example:
+        >>> import torch, longstride as ls
+        >>> weights, grads = [torch.ones(2)], [torch.ones(2)]
+        >>> ls.ops.multi_sgd_(weights, grads, torch.tensor([0.1]), torch.tensor([0.0]))
+        >>> weights
+        [tensor([0.9000, 0.9000])]
+    """
+    weights = _tensor_list("params", params)
+    options = _checked(momentum=momentum, grad_multiplier=grad_multiplier, clip_grad_value=clip_grad_value)
+    if options["momentum"] and buffers is None:
+        raise ValueError(f"momentum={momentum} needs buffers: one tensor of zeros for each weight.")
+    lrs, weight_decays = (
+        _vector("lrs", lrs, len(weights)),
+        _vector("weight_decays", weight_decays, len(weights)),
+    )
+    columns = {"weight": weights, "grad": _tensor_list("grads", grads, len(weights))}
+    if buffers is not None:
+        columns["momentum_buffer"] = _tensor_list("buffers", buffers, len(weights))
+    if master_weights is not None:
+        columns[precision.MASTER] = _tensor_list("master_weights", master_weights, len(weights))
+        for index, (weight, master) in enumerate(zip(weights, columns[precision.MASTER], strict=True)):
+            if master.dtype != torch.float32 or weight.itemsize > master.itemsize:
+                raise TypeError(
+                    f"master_weights[{index}] is {master.dtype} for a {weight.dtype} weight, not float32."
+                )
+    if not weights:
+        return
+    options = parts.MOMENTUM_OFF | options | {"weight_decay": 0.0, "lr_in_momentum": True}
+    shared = passes.gradient_coefficients(options) | sgd.coefficients(options)
+    with planned(sgd.RULE, shared, columns, backend, group_each=True) as (plan, rows):
+        tables = {device: row.repeat(len(weights), 1) for device, row in rows.items()}
+        for table in tables.values():
+            table[:, list(shared).index("weight_decay")] = weight_decays
+        plan.run(tables, _control(lrs), may_skip=False)
+    torch.autograd.graph.increment_version([t for name in columns.keys() - {"grad"} for t in columns[name]])
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor], max_norm: float, *, backend: str = "auto"
+) -> Tensor:
+    """Scale gradients in place so that the norm G of all of them together is at most `max_norm`.
+
+        g ← g·max_norm / G,  if G > max_norm
+
+    Unlike torch's function, this adds no 1e-6 to G. An optimizer's `max_grad_norm` does the same without
+    writing the gradients, and is quicker. From Pascanu, Mikolov and Bengio, arXiv 1211.5063.
+
+    Args:
+        parameters: Tensors whose `.grad` is clipped. Those without one are passed over.
+        max_norm: The limit.
+        backend: "auto", "portable", "numba" or "triton".
+
+    Returns:
+        G before clipping.
+
+    Example:
+        >>> import torch, longstride as ls
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> ls.ops.clip_grad_norm_([weight], 1.0), weight.grad
+        (tensor(5.), tensor([0.6000, 0.8000]))
+    """
+    limit = checked("max_norm", max_norm)
+    params = _tensor_list("parameters", [parameters] if isinstance(parameters, Tensor) else parameters)
+    owners = [param for param in {id(param): param for param in params}.values() if param.grad is not None]
+    if not owners:
+        return torch.zeros(())
+    grads: list[Any] = [param.grad for param in owners]
+    whole = [shards.reduced(grad) for grad in grads]
+    with planned(_SCALE, _PLAIN, {"grad": whole}, backend) as (plan, coefficients):
+        # A running sum, unlike torch's plain one, does not depend on the number of threads.
+        squares = plan.grad_squares_per_entry(coefficients)
+        norm = (squares.cumsum(0)[-1] if squares.is_cpu else squares.sum()).sqrt()
+    with planned(_SCALE, _PLAIN, {"weight": [shards.local(grad) for grad in grads]}, backend) as (
+        plan,
+        coefficients,
+    ):
+        plan.run(coefficients, _control(torch.where(norm > limit, limit / norm, 1.0)[None]), may_skip=False)
+    torch.autograd.graph.increment_version(grads)
+    return norm.to(_result_dtype(grads))
+
+
+def _scaled(weight: Value, grad: None, state: State, c: Any) -> tuple[Value, State]:
+    return c.lr * weight, {}
+
+
+def _lars_rate(rate: Value, grad: None, state: State, c: Any) -> tuple[Value, State]:
+    switches = {"adapted": True, "trust_clip": False, "decay_in_norm": False, "skip_zero_norm": False}
+    own = SimpleNamespace(**vars(c), **switches, weight_decay=state["weight_decays"])
+    ratio, _ = lars.trust(
+        state["weight_sum_sq"], c.grad_multiplier * c.grad_multiplier * state["grad_sum_sq"], own
+    )
+    return rate * ratio, {}
+
+
+_PLAIN = passes.gradient_coefficients({})
+_SCALE = Rule(dict, dict, _scaled)
+_LARS_RATES = Rule(dict, dict, _lars_rate)
+
+
+def _control(rates: Tensor) -> Tensor:
+    control = torch.ones(passes.RATES + len(rates), dtype=scalar_dtype(rates.device), device=rates.device)
+    control[passes.SKIP].zero_()
+    control[passes.RATES :] = rates
+    return control
+
+
+def _checked(**options: Any) -> dict[str, Any]:
+    return {name: checked(name, value) for name, value in options.items()}
+
+
+def _tensor_list(name: str, tensors: Iterable[Tensor], count: int | None = None) -> list[Tensor]:
+    if isinstance(tensors, Tensor):
+        raise TypeError(f"{name} must be a list of tensors, not one tensor.")
+    listed = list(tensors)
+    if count is not None and len(listed) != count:
+        raise ValueError(f"There are {count} params but {len(listed)} {name}.")
+    for index, tensor in enumerate(listed):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name}[{index}] is {type(tensor).__name__}, not a tensor.")
+    return listed
+
+
+def _vector(name: str, vector: Tensor, count: int) -> Tensor:
+    if not isinstance(vector, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(vector).__name__}.")
+    if vector.shape != (count,):
+        raise ValueError(
+            f"{name} must have shape ({count},), one number for each tensor, not {tuple(vector.shape)}."
+        )
+    return vector
+
+
+def _result_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
+    is_double = any(tensor.dtype in (torch.float64, torch.complex128) for tensor in tensors)
+    return torch.float64 if is_double else torch.float32

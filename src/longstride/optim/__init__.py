@@ -1,0 +1,1 @@
+"""The optimizers. Import them from `longstride`; these modules are private."""

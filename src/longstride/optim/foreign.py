@@ -1,0 +1,114 @@
+"""Recognises the parameter groups of other libraries' optimizers, and says what they mean in our terms."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from longstride.optim.options import Catalog
+from longstride.optim.settings import Group
+
+
+class _Source(NamedTuple):
+    """An optimizer of another library.
+
+    Attributes:
+        name: What to call it in a message.
+        ours: The optimizers that can go on from its state.
+        dialect: Where the options that it does not have come from.
+        keys: The options that every release of it saves.
+        later: Those that only some releases save.
+        lacks: Keys that give away another optimizer which has all of `keys`.
+    """
+
+    name: str
+    ours: tuple[str, ...]
+    dialect: str
+    keys: str
+    later: str = ""
+    lacks: str = ""
+
+    def matches(self, group: Group) -> bool:
+        return group.keys() >= set(self.keys.split()) and group.keys().isdisjoint(self.lacks.split())
+
+
+_RMSPROP_KEYS = "alpha eps momentum centered weight_decay"
+_LAMB_KEYS = "betas eps weight_decay bias_correction grad_averaging max_grad_norm"
+_SOURCES = (
+    _Source(
+        "torch's SGD",
+        ("SGD",),
+        "torch",
+        "momentum dampening nesterov weight_decay",
+        later="maximize",
+        lacks="eps caution eta trust_coeff trust_coefficient wd_after_momentum",
+    ),
+    _Source(
+        "torch's Adam or AdamW",
+        ("Adam", "AdamW"),
+        "torch",
+        "betas eps weight_decay amsgrad",
+        later="maximize decoupled_weight_decay",
+        lacks="caution rectify grad_averaging",
+    ),
+    _Source(
+        "torch's RMSprop", ("RMSprop",), "torch", _RMSPROP_KEYS, later="maximize", lacks="lr_in_momentum"
+    ),
+    _Source(
+        "timm's RMSpropTF", ("RMSprop",), "timm", f"{_RMSPROP_KEYS} lr_in_momentum", later="decoupled_decay"
+    ),
+    _Source(
+        "timm's Lars",
+        ("LARS", "LARC"),
+        "timm",
+        "momentum dampening nesterov weight_decay eps trust_coeff trust_clip always_adapt",
+    ),
+    _Source(
+        "timm's Lamb", ("LAMB",), "timm", f"{_LAMB_KEYS} trust_clip always_adapt", later="decoupled_decay"
+    ),
+    _Source("apex's FusedLAMB", ("LAMB",), "apex", _LAMB_KEYS, lacks="trust_clip always_adapt"),
+)
+_RENAMED = {"trust_coeff": "trust_coefficient", "decoupled_decay": "decoupled_weight_decay"}
+_LACKING = ("caution", "corrected_weight_decay", "differentiable", "lookahead_k")
+_MEANINGLESS = ("caution", "corrected_weight_decay", "max_lr_snapshot")
+
+
+def translate(saved: Sequence[Group], catalog: Catalog, live: Sequence[Group]) -> list[Group]:
+    """The saved groups with our names, and with what they leave unsaid taken from their own dialect."""
+    matching = [source for source in _SOURCES if all(map(source.matches, saved))]
+    if len(matching) != 1:
+        keys = sorted({str(key) for group in saved for key in group} - {"params", "param_names"})
+        known = ", ".join(source.name for source in _SOURCES)
+        raise ValueError(
+            f"Cannot tell which optimizer saved this state, whose groups have the keys {keys}. "
+            f"Besides longstride's own, these can be loaded: {known}."
+        )
+    (source,) = matching
+    if catalog.name not in source.ours:
+        raise ValueError(
+            f"This state is from {source.name}, so it cannot be loaded into ls.{catalog.name}. "
+            f"Load it into {' or '.join(f'ls.{name}' for name in source.ours)}."
+        )
+    return [_translated(group, source, catalog, ours) for group, ours in zip(saved, live, strict=True)]
+
+
+def _translated(saved: Group, source: _Source, catalog: Catalog, live: Group) -> Group:
+    for option in _LACKING:
+        if saved.get(option):
+            raise ValueError(
+                f"This state from {source.name} uses {option}={saved[option]!r}, which longstride lacks."
+            )
+    group = catalog.resolve(source.dialect, {})
+    if source.dialect == live["dialect"] == "apex":
+        # apex does not save use_nvlamb and adam_w_mode. Whoever names its dialect has said what they were.
+        group |= {name: live[name] for name in ("always_adapt", "decay_in_grad")}
+    if "lr_scale" in live:
+        # It goes with the schedule, which stays.
+        group["lr_scale"] = live["lr_scale"]
+    its_options = f"{source.keys} {source.later}".split()
+    for key, value in saved.items():
+        name = _RENAMED.get(key, key)
+        # Other keys are the user's. One that bears the name of an option of ours had no effect on that run.
+        if key in its_options or (name not in catalog.off and key not in _MEANINGLESS):
+            group[name] = value
+    if catalog.name == "AdamW" and group["weight_decay"] and not group["decoupled_weight_decay"]:
+        raise ValueError("This state is from torch's Adam, whose decay is not AdamW's. Load it into ls.Adam.")
+    return group | {"dialect": source.dialect}

@@ -1,0 +1,166 @@
+"""LAMB."""
+
+import math
+from typing import Any, Never
+
+from torch.optim.optimizer import ParamsT
+
+from longstride.backends.rule import (
+    HANDED,
+    Coefficients,
+    Options,
+    Rule,
+    State,
+    Value,
+    at_least,
+    at_most,
+    sqrt,
+    where,
+)
+from longstride.optim import parts
+from longstride.optim.base import FusedOptimizer, LearningRate
+from longstride.optim.options import SHARED, UNSET, Catalog
+
+
+def coefficients(options: Options) -> Coefficients:
+    return {
+        **parts.decay_coefficients(options),
+        **parts.moment_coefficients(options),
+        "decays_first": options["decoupled_weight_decay"] or options["decay_in_grad"],
+        "adapted": parts.is_adapted(options),
+        "min_weight_norm": options["min_weight_norm"] or 0.0,
+        "max_weight_norm": options["max_weight_norm"] or math.inf,
+        "max_ratio": 1.0 if options["trust_clip"] else math.inf,
+    }
+
+
+def initial_state(options: Options) -> dict[str, float]:
+    return {"exp_avg": 0.0, "exp_avg_sq": 0.0}
+
+
+def direction(weight: Value, state: State, c: Any) -> Value:
+    adam = parts.adam_direction(state["exp_avg"], state["exp_avg_sq"], c)
+    return adam + where(c.decays_first, 0.0, c.weight_decay) * weight
+
+
+def measure(weight: Value, grad: Value, state: State, c: Any) -> tuple[tuple[Value, Value], State]:
+    weight, decayed_grad = parts.decay(weight, grad, c)
+    changed = parts.moments(where(c.decays_first, decayed_grad, grad), state, c)
+    move = direction(weight, changed, c)
+    return (weight * weight, move * move), changed | {HANDED: move}
+
+
+def trust(weight_sq: Value, update_sq: Value, c: Any) -> tuple[Value]:
+    weight_norm = at_most(at_least(sqrt(weight_sq), c.min_weight_norm), c.max_weight_norm)
+    update_norm = sqrt(update_sq)
+    ratio = where((weight_norm == 0) | (update_norm == 0), 1.0, weight_norm / update_norm)
+    return (where(c.adapted, at_most(ratio, c.max_ratio), 1.0),)
+
+
+def update(weight: Value, grad: Value, state: State, c: Any, ratio: Value) -> tuple[Value, State]:
+    weight, _ = parts.decay(weight, grad, c)
+    move = state[HANDED] if HANDED in state else direction(weight, state, c)
+    return weight - (c.lr * ratio) * move, {}
+
+
+_OFF = {
+    **SHARED,
+    **dict.fromkeys(("adapt", "bias_correction", "grad_averaging"), True),
+    **dict.fromkeys(("always_adapt", "trust_clip", "decoupled_weight_decay", "decay_in_grad"), False),
+    **dict.fromkeys(("min_weight_norm", "max_weight_norm")),
+    "betas": (0.9, 0.999),
+    "eps": 1e-6,
+}
+_NVIDIA = {"weight_decay": 0.01, "max_grad_norm": 1.0}
+_DIALECTS: dict[str, dict[str, Any]] = {
+    "optax": {"always_adapt": True},
+    "mxnet": {"always_adapt": True},
+    "timm": _NVIDIA,
+    "apex": _NVIDIA,
+    "mlperf": _NVIDIA | {"always_adapt": True},
+    "keras": {"eps": 1e-7, "always_adapt": True, "decoupled_weight_decay": True},
+}
+
+
+class LAMB(FusedOptimizer):
+    """Layer-wise adaptive moments: Adam in which each tensor's step is in proportion to its norm.
+
+        m ← β₁·m + (1 − β₁)·g;   v ← β₂·v + (1 − β₂)·g²
+        u = (m / (1 − β₁ᵗ)) / (√(v / (1 − β₂ᵗ)) + eps) + weight_decay·w
+        q = ‖w‖ / ‖u‖,  or 1 if a norm is 0
+        w ← w − lr·q·u
+
+    An option left unset takes its dialect's value.
+
+    Args:
+        params: Tensors, (name, tensor) pairs, or groups.
+        lr: A number, a tensor or a schedule.
+        betas: β₁ and β₂.
+        eps: Added to the denominator.
+        weight_decay: Added to u, unless one of the next two is on.
+        decoupled_weight_decay: Shrink the weights directly, before ‖w‖ is taken.
+        decay_in_grad: Add the decay to the gradient, before the moments.
+        bias_correction: With False, drop both 1 − βᵗ.
+        grad_averaging: With False, m ← β₁·m + g.
+        adapt: False for a group that gets no trust ratio.
+        always_adapt: Give a trust ratio also to groups without weight decay.
+        trust_clip: Use min(q, 1) for q.
+        min_weight_norm, max_weight_norm: Bounds on the ‖w‖ in q.
+        maximize: Negate the gradient.
+        dialect: "optax" (the paper's rule), "mxnet", "timm", "apex", "mlperf" or "keras".
+        grad_multiplier: Multiplies every gradient first.
+        max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
+        clip_grad_value: Then clamp each element of the gradient to plus or minus this.
+        backend: "auto", "portable", "numba" or "triton".
+        fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for
+            the device.
+
+    Example:
+        >>> import torch, longstride as ls
+        >>> weight = torch.tensor([3.0, 4.0], requires_grad=True)
+        >>> optimizer = ls.LAMB([weight], lr=0.1)
+        >>> weight[0].backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([2.5000, 4.0000])
+
+    Paper:
+        You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes", arXiv 1904.00962.
+    """
+
+    _rule = Rule(coefficients, initial_state, update, measure, trust)
+    _catalog = Catalog("LAMB", _OFF, _DIALECTS)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: LearningRate,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = UNSET,
+        weight_decay: float = UNSET,
+        decoupled_weight_decay: bool = UNSET,
+        decay_in_grad: bool = False,
+        bias_correction: bool = True,
+        grad_averaging: bool = True,
+        adapt: bool = True,
+        always_adapt: bool = UNSET,
+        trust_clip: bool = False,
+        min_weight_norm: float | None = None,
+        max_weight_norm: float | None = None,
+        maximize: bool = False,
+        grad_multiplier: float = 1.0,
+        max_grad_norm: float | None = UNSET,
+        clip_grad_value: float | None = None,
+        dialect: str = "optax",
+        backend: str = "auto",
+        fused_grad_scaler: bool = False,
+        **unknown: Never,
+    ) -> None:
+        super().__init__(locals())
+
+    @staticmethod
+    def _check_together(group: Options) -> None:
+        low, high = group["min_weight_norm"], group["max_weight_norm"]
+        if low is not None and high is not None and low > high:
+            raise ValueError(f"min_weight_norm ({low}) is above max_weight_norm ({high}).")

@@ -1,0 +1,95 @@
+"""SGD with momentum."""
+
+from typing import Any, Never
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from longstride.backends.rule import Coefficients, Options, Rule, State, Value
+from longstride.optim import parts
+from longstride.optim.base import FusedOptimizer, LearningRate
+from longstride.optim.options import SHARED, Catalog
+
+
+def coefficients(options: Options) -> Coefficients:
+    return {"weight_decay": options["weight_decay"], **parts.momentum_coefficients(options)}
+
+
+def update(weight: Value, grad: Value, state: State, c: Any) -> tuple[Value, State]:
+    return parts.descend(weight, grad + c.weight_decay * weight, state, c)
+
+
+RULE = Rule(coefficients, parts.momentum_state, update)
+
+
+class SGD(FusedOptimizer):
+    """Stochastic gradient descent with momentum, as a drop-in for `torch.optim.SGD`.
+
+        d = g + weight_decay·w
+        b ← d on the first step, afterwards momentum·b + (1 − dampening)·d
+        w ← w − lr·b,  or with nesterov, w − lr·(d + momentum·b)
+
+    Args:
+        params: Tensors, (name, tensor) pairs, or groups.
+        lr: A number, a tensor or a schedule.
+        momentum: With 0 there is no buffer.
+        dampening: The share of the gradient that is kept out of the buffer.
+        weight_decay: Added to the gradient.
+        nesterov: Use Nesterov's momentum.
+        maximize: Negate the gradient.
+        foreach, fused: Accepted as hints, and ignored.
+        differentiable: Must be False.
+        dialect: "torch", the only one.
+        grad_multiplier: Multiplies every gradient first.
+        max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
+        clip_grad_value: Then clamp each element of the gradient to plus or minus this.
+        backend: "auto", "portable", "numba" or "triton".
+        fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for
+            the device.
+
+    Example:
+        >>> import torch, longstride as ls
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> optimizer = ls.SGD([weight], lr=0.1, momentum=0.9)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.9000, 0.9000])
+
+    Paper:
+        Sutskever et al., "On the importance of initialization and momentum in deep learning", 2013.
+    """
+
+    _rule = RULE
+    _catalog = Catalog("SGD", SHARED | parts.MOMENTUM_OFF, {"torch": {}})
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: LearningRate = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        grad_multiplier: float = 1.0,
+        max_grad_norm: float | None = None,
+        clip_grad_value: float | None = None,
+        dialect: str = "torch",
+        backend: str = "auto",
+        fused_grad_scaler: bool = False,
+        **unknown: Never,
+    ) -> None:
+        super().__init__(locals())
+
+    @staticmethod
+    def _check_new_group(group: Options) -> None:
+        if group["nesterov"] and (not group["momentum"] or group["dampening"]):
+            raise ValueError(
+                "nesterov=True needs a momentum and no dampening, "
+                f"not momentum={group['momentum']} and dampening={group['dampening']}."
+            )

@@ -1,0 +1,136 @@
+"""What every schedule has in common."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Self
+
+from longstride.schedules.arguments import checked
+
+# A step this close (relatively) to a computed boundary is on it: three cycles of 40/3 end at step 40.
+ROUNDING = 1e-13
+
+
+def raised(base: float, exponent: float) -> float:
+    """`base ** exponent`, overflowing to infinity as the rest of floating point does."""
+    try:
+        return float(base**exponent)
+    except OverflowError:
+        return math.inf
+
+
+class Schedule(ABC):
+    """A value for each update: `schedule(k)` is that of update `k`, counted from 0.
+
+    Schedules are frozen. They compare, hash, print and pickle by their arguments. For a shape of your
+    own, write a plain function of the step: it works wherever a schedule does.
+
+    Example:
+        >>> import longstride as ls
+        >>> schedule = ls.schedules.linear(1.0, 0.0, steps=4)
+        >>> schedule(1), schedule(2.5), schedule(100), schedule.length
+        (0.75, 0.375, 0.0, 4)
+    """
+
+    # The id and arguments of the preset that returned this schedule, if one did.
+    _origin: tuple[str, dict[str, Any]] | None = None
+
+    def __call__(self, k: float) -> float:
+        """The value for update `k`, which may be fractional."""
+        if not 0 <= k < math.inf:
+            raise ValueError(f"Updates are counted from 0, so a schedule has no value at {k!r}.")
+        return self._at(k if isinstance(k, int) else float(k))
+
+    @property
+    def length(self) -> float | None:
+        """The number of updates that the schedule is meant for, or None if it has no end."""
+        return None
+
+    def to_config(self) -> dict[str, Any]:
+        """Describe the schedule in plain values, fit for JSON, from which `from_config` rebuilds it."""
+        schedule_id, arguments = self._described()
+        return {"schedule": schedule_id, "kwargs": _plain(arguments)}
+
+    @abstractmethod
+    def _at(self, k: float) -> float:
+        """The value at a step that is known to be valid."""
+
+    def _constant_from(self) -> float | None:
+        """A step from which the value never changes again, or None if there is none or it is unknown."""
+        return None
+
+    def _horizon(self) -> float | None:
+        """How many updates a picture needs to show the schedule's character, if that is known."""
+        return self.length
+
+    def _arguments(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in _fields(self)}
+
+    def _described(self) -> tuple[str, dict[str, Any]]:
+        """The id and arguments to store. A preset is stored as itself, however it is composed today."""
+        defaults = {field.name: field.default for field in _fields(self)}
+        given = {name: value for name, value in self._arguments().items() if value != defaults[name]}
+        return self._origin or (type(self).__name__, given)
+
+    def _from_preset(self, preset_id: str, arguments: dict[str, Any]) -> Self:
+        labelled = object.__new__(type(self))
+        vars(labelled).update(vars(self), _origin=(preset_id, arguments))
+        return labelled
+
+    def __post_init__(self) -> None:
+        vars(self).update(checked(type(self), self._arguments()))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Schedule):
+            return NotImplemented
+        return type(self) is type(other) and self._arguments() == other._arguments()
+
+    def __hash__(self) -> int:
+        return hash((type(self).__name__, *self._arguments().values()))
+
+    def __repr__(self) -> str:
+        shown: list[str] = []
+        for field in _fields(self):
+            value = getattr(self, field.name)
+            if field.metadata.get("variadic"):
+                shown += map(repr, value)
+            elif value != field.default:
+                text = repr(list(value) if isinstance(value, tuple) else value)
+                shown.append(f"{field.name}={text}" if field.kw_only else text)
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle names only public ids and arguments, so it outlives changes to these classes.
+        from longstride.schedules.config import from_config
+
+        schedule_id, arguments = self._described()
+        return from_config, ({"schedule": schedule_id, "kwargs": arguments},)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return copy.copy(self)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def _repr_svg_(self) -> str | None:
+        from longstride.schedules.preview import thumbnail
+
+        return thumbnail(self)
+
+
+def _fields(schedule: Any) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(schedule)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Schedule):
+        return value.to_config()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return value

@@ -1,0 +1,90 @@
+"""Schedules by name, from plain values."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from longstride._messages import unknown
+from longstride.schedules.arguments import items
+from longstride.schedules.base import Schedule
+from longstride.schedules.combinators import add, clamp, concat, lasting, scale, shift, warmup, warp
+from longstride.schedules.cycles import repeat
+from longstride.schedules.presets.registry import PRESETS
+from longstride.schedules.shapes import (
+    constant,
+    cosine,
+    exponential,
+    inverse_sqrt,
+    linear,
+    piecewise,
+    polynomial,
+)
+
+_SHAPES = (constant, linear, polynomial, cosine, exponential, inverse_sqrt, piecewise)
+_COMBINATORS = (warmup, concat, repeat, shift, scale, clamp, lasting, add, warp)
+_BUILDERS: dict[str, Callable[..., Schedule]] = {kind.__name__: kind for kind in _SHAPES + _COMBINATORS}
+_BUILDERS |= PRESETS
+
+
+def ids() -> list[str]:
+    """Every id that `from_config` knows: the shapes, the combinators and the presets."""
+    return list(_BUILDERS)
+
+
+def builder(schedule_id: str) -> Callable[..., Schedule]:
+    """What builds the schedule with this id. Its signature gives the arguments."""
+    if not isinstance(schedule_id, str) or schedule_id not in _BUILDERS:
+        raise ValueError(unknown("schedule", schedule_id, _BUILDERS))
+    return _BUILDERS[schedule_id]
+
+
+def from_config(config: Mapping[str, Any]) -> Schedule:
+    """Build a schedule from plain values, such as those of `Schedule.to_config` or a JSON file.
+
+    Args:
+        config: `{"schedule": id, "kwargs": {...}}`. The id is a shape's or combinator's name, or
+            `framework.NativeName` for a preset. An argument that is a schedule is a config too, and
+            one that needs an `lr` and has none takes its parent's.
+
+    Example:
+        >>> from_config({"schedule": "linear", "kwargs": {"start": 1.0, "end": 0.0, "steps": 10}})
+        linear(1.0, 0.0, steps=10)
+    """
+    return _build(config, inherited_lr=None)
+
+
+def _build(config: Mapping[str, Any], inherited_lr: Any) -> Schedule:
+    if not isinstance(config, Mapping):
+        raise TypeError(f"A config is a mapping with the keys 'schedule' and 'kwargs', not {config!r}.")
+    for key in config.keys() - {"schedule", "kwargs"}:
+        raise ValueError(unknown("config key", key, ("schedule", "kwargs")))
+    if "schedule" not in config:
+        raise ValueError(f"The config {config!r} lacks the key 'schedule', which holds the id.")
+    schedule_id, given = config["schedule"], config.get("kwargs", {})
+    build = builder(schedule_id)
+    if not isinstance(given, Mapping):
+        raise TypeError(f"The kwargs of {schedule_id} must be a mapping, not {given!r}.")
+
+    parameters = inspect.signature(build).parameters
+    lr = given.get("lr", inherited_lr)
+    arguments = {"lr": lr} if "lr" in parameters and lr is not None else {}
+    for name, value in given.items():
+        if name not in parameters:
+            raise ValueError(unknown(f"{schedule_id} argument", name, parameters))
+        arguments[name] = _with_schedules_built(value, lr)
+    missing = [
+        name for name, known in parameters.items() if known.default is known.empty and name not in arguments
+    ]
+    if missing:
+        raise ValueError(f"{schedule_id} needs a value for {', '.join(missing)}.")
+    if build in (concat, add):
+        return build(*items("schedules", arguments["schedules"]))
+    return build(**arguments)
+
+
+def _with_schedules_built(value: Any, lr: Any) -> Any:
+    if isinstance(value, Mapping) and "schedule" in value:
+        return _build(value, lr)
+    if isinstance(value, list | tuple):
+        return [_with_schedules_built(item, lr) for item in value]
+    return value

@@ -1,0 +1,133 @@
+"""Plain functions and torch's scheduler objects, made to look like schedules."""
+
+from __future__ import annotations
+
+import copy
+import math
+import threading
+import warnings
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from types import MethodType
+from typing import Annotated, Any, NoReturn
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from longstride.schedules.arguments import list_of, tidy
+from longstride.schedules.base import Schedule
+
+ScheduleLike = Callable[[Any], float] | LRScheduler
+
+
+def as_schedule(name: str, value: Any) -> Schedule:
+    """Turn anything that can serve as a schedule into one. `name` is what errors call it."""
+    if isinstance(value, Schedule):
+        return value
+    if isinstance(value, ReduceLROnPlateau):
+        raise TypeError(f"{name} is a ReduceLROnPlateau, whose rate follows a metric and not the step.")
+    if isinstance(value, LRScheduler):
+        own: Callable[[], Schedule] | None = getattr(value, "_remaining_schedule", None)
+        return own() if own else Replay(_detached(value))
+    if isinstance(value, type) and issubclass(value, Schedule | LRScheduler):
+        raise TypeError(f"{name} is {value.__name__} itself: call it with its arguments first.")
+    # ignite's schedulers are callable, but they take an engine and write to an optimizer.
+    if callable(value) and not hasattr(value, "optimizer"):
+        return Function(value)
+    advice = f" For a fixed value, use constant({value!r})." if isinstance(value, int | float) else ""
+    raise TypeError(
+        f"{name} must be a schedule, a function of the step or a torch scheduler, not {value!r}.{advice}"
+    )
+
+
+# Any: a combinator accepts a ScheduleLike, and holds a Schedule once the check has run.
+Inner = Annotated[Any, as_schedule]
+Inners = Annotated[Iterable[Any], list_of(as_schedule)]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Function(Schedule):
+    """A user's function of the step."""
+
+    function: Callable[[Any], float]
+
+    def _at(self, k: float) -> float:
+        return float(self.function(tidy(k)))
+
+    def to_config(self) -> NoReturn:
+        raise TypeError(f"The function {self!r} cannot be written as a config.")
+
+    def __repr__(self) -> str:
+        return getattr(self.function, "__name__", repr(self.function))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Function, (self.function,)
+
+
+class Replay(Schedule):
+    """The rates of a torch scheduler's first group, found by stepping a private copy of it."""
+
+    def __init__(self, scheduler: LRScheduler, rates: Iterable[float] = ()) -> None:
+        self._scheduler = scheduler
+        self._rates = array("d", rates)
+        self._stepping = threading.Lock()
+        self._proportional = True
+        if not self._rates:
+            self._record()
+
+    def _record(self) -> None:
+        groups = self._scheduler.optimizer.param_groups
+        self._rates.append(float(groups[0]["lr"]))
+        factors = [float(group["lr"] / group["initial_lr"]) for group in groups if group.get("initial_lr")]
+        if self._proportional and factors and not math.isclose(min(factors), max(factors), rel_tol=1e-4):
+            self._proportional = False
+            warnings.warn(
+                f"{self!r} does not keep its groups' rates in proportion, and only the first group's is "
+                "followed. For the others, give ls.Scheduler a schedule for each group.",
+                stacklevel=2,
+            )
+
+    def _at(self, k: float) -> float:
+        if len(self._rates) <= k:
+            with self._stepping, warnings.catch_warnings():
+                # torch objects that no optimizer step comes in between.
+                warnings.filterwarnings("ignore", message=r".*`optimizer\.step\(\)`")
+                while len(self._rates) <= k:
+                    self._scheduler.step()
+                    self._record()
+        return self._rates[int(k)]
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"scheduler": self._scheduler}
+
+    def to_config(self) -> NoReturn:
+        raise TypeError(f"The torch scheduler {self!r} cannot be written as a config: use its preset.")
+
+    def __repr__(self) -> str:
+        return f"<{type(self._scheduler).__name__}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replay, (self._scheduler, list(self._rates))
+
+
+def _detached(scheduler: LRScheduler) -> LRScheduler:
+    """Copy a scheduler onto a stand-in optimizer with the same options, so that no weight is copied."""
+    optimizer = scheduler.optimizer
+    groups = [
+        copy.deepcopy({key: value for key, value in group.items() if key != "params"})
+        | {"params": [torch.zeros(())]}
+        for group in optimizer.param_groups
+    ]
+    stand_in = torch.optim.Optimizer(groups, copy.deepcopy(dict(optimizer.defaults)))
+    memo: dict[int, Any] = {id(method): method for method in _borrowed_methods(scheduler)}
+    return copy.deepcopy(scheduler, memo | {id(optimizer): stand_in})
+
+
+def _borrowed_methods(value: Any) -> Iterator[MethodType]:
+    """Methods of other objects, as in `LambdaLR(optimizer, model.factor)`: a copy would copy the model."""
+    if isinstance(value, MethodType) and not isinstance(value.__self__, LRScheduler):
+        yield value
+    elif isinstance(value, LRScheduler | list | tuple):
+        for item in vars(value).values() if isinstance(value, LRScheduler) else value:
+            yield from _borrowed_methods(item)

@@ -1,0 +1,114 @@
+"""timm's schedulers, without noise, counted in updates as with `t_in_epochs=False`."""
+
+from __future__ import annotations
+
+from longstride.schedules.arguments import Flag, Length, NonNegative, Period, Positive, PositiveCount
+from longstride.schedules.base import ROUNDING, Schedule
+from longstride.schedules.combinators import add, warmup, warp
+from longstride.schedules.cycles import repeat
+from longstride.schedules.presets.registry import after_warmup, preset, under_ramp, warn
+from longstride.schedules.shapes import cosine, exponential
+
+__all__ = ["CosineLRScheduler", "StepLRScheduler"]
+
+_IN_EPOCHS = (
+    "With t_in_epochs=True the schedule's steps are epochs, which suits an ls.Scheduler stepped once an "
+    "epoch. For lr=schedule, give the lengths in updates. Leave t_in_epochs out to silence this."
+)
+
+
+@preset
+def CosineLRScheduler(
+    lr: NonNegative,
+    *,
+    t_initial: Period,
+    lr_min: NonNegative = 0.0,
+    cycle_mul: Positive = 1.0,
+    cycle_decay: NonNegative = 1.0,
+    cycle_limit: PositiveCount = 1,
+    warmup_t: Length = 0,
+    warmup_lr_init: NonNegative = 0.0,
+    warmup_prefix: Flag = False,
+    t_in_epochs: Flag = False,
+    k_decay: Positive = 1.0,
+) -> Schedule:
+    """Cosine cycles: `lr_min + (lr·cycle_decay^i - lr_min)·(1 + cos(π(j / n)^k_decay)) / 2`.
+
+    That is step `j` of cycle `i`, whose length is `n = t_initial·cycle_mul^i`.
+
+    Args:
+        lr: The first cycle's peak, and what the warm-up aims at.
+        t_initial: The first cycle's length.
+        lr_min: The floor, which holds after the last cycle.
+        cycle_mul: Multiplies the length after each cycle.
+        cycle_decay: Multiplies the peak after each cycle.
+        cycle_limit: The number of cycles.
+        warmup_t: The length of the warm-up.
+        warmup_lr_init: The rate of update 0, if there is a warm-up.
+        warmup_prefix: If false, the warm-up hides the start of the cosine, and `lr` is never reached.
+        t_in_epochs: Changes no value: a schedule counts whatever is stepped.
+        k_decay: Above 1, the rate stays high for longer.
+
+    Example:
+        >>> CosineLRScheduler(0.5, t_initial=400, warmup_t=100, warmup_prefix=True)
+        warmup(cosine(0.5, 0.0, steps=400), steps=100)
+    """
+    if t_in_epochs:
+        warn(_IN_EPOCHS)
+
+    def cycles(start: float, end: float, decay: float) -> Schedule:
+        cycle: Schedule = cosine(start, end, steps=t_initial)
+        cycle = cycle if k_decay == 1 else warp(cycle, power=k_decay)
+        return cycle if cycle_limit == 1 else repeat(cycle, times=cycle_limit, stretch=cycle_mul, decay=decay)
+
+    if cycle_decay == 1 or lr_min == 0 or cycle_limit == 1:
+        curve = cycles(lr, lr_min, cycle_decay)
+    else:
+        # Only the peak decays, so the floor's share of each value is repeated by itself.
+        curve = add(cycles(lr, 0.0, cycle_decay), cycles(0.0, lr_min, 1.0))
+    if not warmup_prefix and curve.length is not None:
+        after_warmup(warmup_t, curve.length, "warmup_t and t_initial")
+    return _warmed(curve, lr, warmup_t, warmup_lr_init, warmup_prefix)
+
+
+@preset
+def StepLRScheduler(
+    lr: NonNegative,
+    *,
+    decay_t: Period,
+    decay_rate: NonNegative = 1.0,
+    warmup_t: Length = 0,
+    warmup_lr_init: NonNegative = 0.0,
+    warmup_prefix: Flag = True,
+    t_in_epochs: Flag = False,
+) -> Schedule:
+    """Stairs, `lr·decay_rate^(t // decay_t)`, with the warm-up arguments of `CosineLRScheduler`.
+
+    Here `warmup_prefix` is on by default, so `t` counts from the end of the warm-up.
+
+    Example:
+        >>> rate = StepLRScheduler(1.0, decay_t=2, decay_rate=0.5, warmup_t=2)
+        >>> [rate(k) for k in range(6)]
+        [0.0, 0.5, 1.0, 1.0, 0.5, 0.5]
+    """
+    if t_in_epochs:
+        warn(_IN_EPOCHS)
+    stairs = exponential(lr, factor=decay_rate, every=_as_floor_divisor(decay_t), staircase=True)
+    return _warmed(stairs, lr, warmup_t, warmup_lr_init, warmup_prefix)
+
+
+def _as_floor_divisor(period: float) -> float:
+    """The period at which `exponential`, which forgives rounding, drops where `step // period` does.
+
+    The float 1.1 is a little over 11/10, so 11 // 1.1 is 9, and the original drops a step later.
+    """
+    from fractions import Fraction  # It loads `decimal`, which `import longstride` should not pay for.
+
+    excess = Fraction(period) - Fraction(period).limit_denominator()
+    return period * (1 + 10 * ROUNDING) if 0 < excess < ROUNDING * period else period
+
+
+def _warmed(curve: Schedule, lr: float, steps: float, start: float, prefix: bool) -> Schedule:
+    return (
+        warmup(curve, steps=steps, start=start) if prefix and steps else under_ramp(curve, start, lr, steps)
+    )

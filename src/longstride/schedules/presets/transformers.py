@@ -1,0 +1,227 @@
+"""The schedules of Hugging Face transformers. `lr` stands where the original takes the optimizer.
+
+In the formulas, `W` is `num_warmup_steps`, `T` is `num_training_steps` and `p = (k - W) / (T - W)`.
+Unless one says otherwise, the rate for `k < W` is `lr·k / W`, so that update 0 has a rate of 0.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from longstride.schedules.arguments import Length, NonNegative, Period, Positive
+from longstride.schedules.base import Schedule
+from longstride.schedules.combinators import concat, lasting, warmup, warp
+from longstride.schedules.cycles import repeat
+from longstride.schedules.presets.registry import after_warmup, preset, wave
+from longstride.schedules.shapes import constant, cosine, inverse_sqrt, linear, polynomial
+
+__all__ = [
+    "get_constant_schedule_with_warmup",
+    "get_cosine_schedule_with_warmup",
+    "get_cosine_with_hard_restarts_schedule_with_warmup",
+    "get_cosine_with_min_lr_schedule_with_warmup",
+    "get_inverse_sqrt_schedule",
+    "get_linear_schedule_with_warmup",
+    "get_polynomial_decay_schedule_with_warmup",
+    "get_wsd_schedule",
+]
+
+
+def _decay_steps(num_warmup_steps: float, num_training_steps: float) -> float:
+    return after_warmup(num_warmup_steps, num_training_steps, "num_warmup_steps and num_training_steps")
+
+
+def _waves(high: float, low: float, steps: float, num_cycles: float) -> Schedule:
+    """`num_cycles` whole waves in `steps` updates, and more of them afterwards."""
+    curve = wave(high, low, max(1, steps) / (2 * num_cycles)) if num_cycles else constant(high)
+    return lasting(curve, steps=steps)
+
+
+def _up_to(lr: float, num_warmup_steps: float, decay: Schedule) -> Schedule:
+    """A warm-up that aims at `lr` even if it fills the run and leaves the decay no steps."""
+    if decay(0) == lr:
+        return warmup(decay, steps=num_warmup_steps)
+    return concat(linear(0.0, lr, steps=num_warmup_steps), decay)
+
+
+@preset
+def get_constant_schedule_with_warmup(lr: NonNegative, *, num_warmup_steps: Length) -> Schedule:
+    """A warm-up of `num_warmup_steps` updates from 0, and then `lr`.
+
+    Example:
+        >>> [get_constant_schedule_with_warmup(1.0, num_warmup_steps=2)(k) for k in range(4)]
+        [0.0, 0.5, 1.0, 1.0]
+    """
+    return warmup(constant(lr), steps=num_warmup_steps)
+
+
+@preset
+def get_linear_schedule_with_warmup(
+    lr: NonNegative, *, num_warmup_steps: Length, num_training_steps: Length
+) -> Schedule:
+    """A warm-up from 0 to `lr`, and then a line that reaches 0 at update `num_training_steps`.
+
+    Example:
+        >>> get_linear_schedule_with_warmup(1.0, num_warmup_steps=100, num_training_steps=500)
+        warmup(linear(1.0, 0.0, steps=400), steps=100)
+    """
+    return _up_to(
+        lr, num_warmup_steps, linear(lr, 0.0, steps=_decay_steps(num_warmup_steps, num_training_steps))
+    )
+
+
+@preset
+def get_cosine_schedule_with_warmup(
+    lr: NonNegative, *, num_warmup_steps: Length, num_training_steps: Length, num_cycles: NonNegative = 0.5
+) -> Schedule:
+    """A warm-up from 0, and then `lr·(1 + cos(2π·num_cycles·p)) / 2`, which rises again after the run.
+
+    `p` goes from 0 at update `num_warmup_steps` to 1 at update `num_training_steps`.
+
+    Example:
+        >>> rate = get_cosine_schedule_with_warmup(1.0, num_warmup_steps=100, num_training_steps=500)
+        >>> rate(100), rate(500), rate(900)
+        (1.0, 0.0, 1.0)
+    """
+    decay = _waves(lr, 0.0, _decay_steps(num_warmup_steps, num_training_steps), num_cycles)
+    return warmup(decay, steps=num_warmup_steps)
+
+
+@preset
+def get_cosine_with_min_lr_schedule_with_warmup(
+    lr: NonNegative,
+    *,
+    num_warmup_steps: Length,
+    num_training_steps: Length,
+    num_cycles: NonNegative = 0.5,
+    min_lr: NonNegative | None = None,
+    min_lr_rate: NonNegative | None = None,
+) -> Schedule:
+    """`get_cosine_schedule_with_warmup` with a floor: either `min_lr` or `lr·min_lr_rate`.
+
+    The warm-up still starts from 0.
+
+    Example:
+        >>> rate = get_cosine_with_min_lr_schedule_with_warmup(
+        ...     1.0, num_warmup_steps=100, num_training_steps=500, min_lr_rate=0.1
+        ... )
+        >>> rate(0), rate(500)
+        (0.0, 0.1)
+    """
+    if (min_lr is None) == (min_lr_rate is None):
+        raise ValueError("give exactly one of min_lr and min_lr_rate.")
+    floor = lr * (min_lr_rate or 0) if min_lr is None else min_lr
+    decay = _waves(lr, floor, _decay_steps(num_warmup_steps, num_training_steps), num_cycles)
+    return warmup(decay, steps=num_warmup_steps)
+
+
+@preset
+def get_cosine_with_hard_restarts_schedule_with_warmup(
+    lr: NonNegative, *, num_warmup_steps: Length, num_training_steps: Length, num_cycles: Positive = 1
+) -> Schedule:
+    """A warm-up from 0, `num_cycles` equal cosines from `lr` to 0, and 0 from `num_training_steps` on.
+
+    Example:
+        >>> rate = get_cosine_with_hard_restarts_schedule_with_warmup(
+        ...     1.0, num_warmup_steps=0, num_training_steps=4, num_cycles=2
+        ... )
+        >>> [rate(k) for k in range(5)]
+        [1.0, 0.5, 1.0, 0.5, 0.0]
+    """
+    steps = _decay_steps(num_warmup_steps, num_training_steps)
+    if not steps:
+        return warmup(concat(constant(lr, steps=1), constant(0.0, steps=0)), steps=num_warmup_steps)
+    restarts = lasting(repeat(cosine(lr, 0.0, steps=steps / num_cycles)), steps=steps)
+    return warmup(concat(restarts, constant(0.0, steps=0)), steps=num_warmup_steps)
+
+
+@preset
+def get_polynomial_decay_schedule_with_warmup(
+    lr: NonNegative,
+    *,
+    num_warmup_steps: Length,
+    num_training_steps: Length,
+    lr_end: NonNegative = 1e-7,
+    power: Positive = 1.0,
+) -> Schedule:
+    """A warm-up from 0, and then `lr_end + (lr - lr_end)·(1 - p)^power`.
+
+    `p` goes from 0 at update `num_warmup_steps` to 1 at update `num_training_steps`, and stays there.
+
+    Example:
+        >>> get_polynomial_decay_schedule_with_warmup(1.0, num_warmup_steps=100, num_training_steps=500)
+        warmup(polynomial(1.0, 1e-07, steps=400, power=1.0), steps=100)
+    """
+    if lr_end >= lr:
+        raise ValueError(f"lr_end ({lr_end}) must be below lr ({lr}).")
+    steps = _decay_steps(num_warmup_steps, num_training_steps)
+    return _up_to(lr, num_warmup_steps, polynomial(lr, lr_end, steps=steps, power=power))
+
+
+@preset
+def get_inverse_sqrt_schedule(
+    lr: NonNegative, *, num_warmup_steps: Length, timescale: Period | None = None
+) -> Schedule:
+    """A warm-up from 0, and then `lr / √(1 + (k - num_warmup_steps) / timescale)`.
+
+    `timescale` is by default the warm-up's length, or 10,000 if there is none.
+
+    Example:
+        >>> get_inverse_sqrt_schedule(1.0, num_warmup_steps=100)(400)
+        0.5
+    """
+    return warmup(inverse_sqrt(lr, timescale=timescale or num_warmup_steps or 10_000), steps=num_warmup_steps)
+
+
+@preset
+def get_wsd_schedule(
+    lr: NonNegative,
+    *,
+    num_warmup_steps: Length,
+    num_decay_steps: Length,
+    num_training_steps: Length | None = None,
+    num_stable_steps: Length | None = None,
+    warmup_type: Literal["linear", "cosine", "1-sqrt"] = "linear",
+    decay_type: Literal["linear", "cosine", "1-sqrt"] = "cosine",
+    min_lr_ratio: NonNegative = 0,
+    num_cycles: NonNegative = 0.5,
+) -> Schedule:
+    """Warm-up, stable, decay: from `m = lr·min_lr_ratio` up to `lr`, flat, down to `m`, and then `m`.
+
+    Args:
+        lr: The stable rate.
+        num_warmup_steps: The length of the rise.
+        num_decay_steps: The length of the fall.
+        num_training_steps: The length of all three phases, if `num_stable_steps` is not given.
+        num_stable_steps: The length of the flat part.
+        warmup_type: The shape of the rise; "1-sqrt" is `1 - √(1 - q)` over its progress `q`.
+        decay_type: The shape of the fall; "1-sqrt" is `1 - √q`.
+        min_lr_ratio: The floor, as a share of `lr`.
+        num_cycles: The number of whole waves in a cosine fall.
+
+    Example:
+        >>> rate = get_wsd_schedule(1.0, num_warmup_steps=2, num_decay_steps=2, num_training_steps=6)
+        >>> [rate(k) for k in range(7)]
+        [0.0, 0.5, 1.0, 1.0, 1.0, 0.5, 0.0]
+    """
+    if num_stable_steps is None:
+        if num_training_steps is None:
+            raise ValueError("give num_training_steps or num_stable_steps.")
+        num_stable_steps = _decay_steps(num_warmup_steps, num_training_steps) - num_decay_steps
+        if num_stable_steps < 0:
+            raise ValueError(
+                f"num_warmup_steps and num_decay_steps are longer than the run ({num_training_steps})."
+            )
+    floor = lr * min_lr_ratio
+    rises = {
+        "linear": linear(floor, lr, steps=num_warmup_steps),
+        "cosine": cosine(floor, lr, steps=num_warmup_steps),
+        "1-sqrt": polynomial(floor, lr, steps=num_warmup_steps, power=0.5),
+    }
+    falls = {
+        "linear": linear(lr, floor, steps=num_decay_steps),
+        "cosine": _waves(lr, floor, num_decay_steps, num_cycles),
+        "1-sqrt": warp(linear(lr, floor, steps=num_decay_steps), power=0.5),
+    }
+    stable = constant(lr, steps=num_stable_steps)
+    return concat(rises[warmup_type], stable, falls[decay_type], constant(floor, steps=0))

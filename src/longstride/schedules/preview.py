@@ -1,0 +1,134 @@
+"""Looking at a schedule before training with it."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from longstride.schedules.arguments import count
+from longstride.schedules.base import Schedule
+from longstride.schedules.foreign import ScheduleLike, as_schedule
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# More points than this add nothing that a picture can show.
+_MOST_POINTS = 4_000
+_DEFAULT_HORIZON = 100
+
+
+def simulate(schedule: ScheduleLike, steps: int | None = None) -> list[float]:
+    """The values of a schedule at updates `0` to `steps - 1`. No optimizer is needed.
+
+    Args:
+        schedule: A schedule, a function of the step, or a torch scheduler. The last is read from where
+            it stands, for its first group; neither it nor its optimizer changes.
+        steps: The number of updates; by default the schedule's length.
+
+    Example:
+        >>> from longstride.schedules import linear
+        >>> simulate(linear(1.0, 0.0, steps=4))
+        [1.0, 0.75, 0.5, 0.25]
+    """
+    curve = as_schedule("schedule", schedule)
+    if steps is None:
+        if curve.length is None:
+            raise ValueError(f"{curve!r} has no length: say how many updates to simulate, with steps=.")
+        steps = math.ceil(curve.length)
+    return [curve(k) for k in range(count("steps", steps))]
+
+
+def plot(
+    schedules: ScheduleLike | Sequence[ScheduleLike] | Mapping[str, ScheduleLike],
+    steps: int | None = None,
+    *,
+    path: str | os.PathLike[str] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw one schedule or several with matplotlib. No optimizer is needed.
+
+    Args:
+        schedules: Anything that `simulate` takes; a list of them; or a mapping from labels to them.
+        steps: The last update to draw. By default, the end of the longest schedule, or enough of an
+            endless one to show its shape.
+        path: A file to write, such as a PNG or an SVG. With it, no window or display is involved.
+        ax: The axes to draw on; by default those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import tempfile
+        >>> from longstride.schedules import cosine, linear
+        >>> curves = {"cosine": cosine(1.0, 0.0, steps=100), "linear": linear(1.0, 0.0, steps=100)}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     len(plot(curves, path=f"{folder}/rates.png").lines)
+        2
+    """
+    curves = _labelled(schedules)
+    if steps is None:
+        steps = math.ceil(max(curve._horizon() or 0 for _, curve in curves))
+        if not steps and any(curve._constant_from() is None for _, curve in curves):
+            raise ValueError("These schedules have no length: say how many updates to draw, with steps=.")
+        steps = steps or _DEFAULT_HORIZON
+    last = count("steps", steps)
+    points = min(last, _MOST_POINTS)
+    updates = [last * index // max(points, 1) for index in range(points + 1)]
+    lines = [(label, [curve(k) for k in updates]) for label, curve in curves]
+
+    ax = ax or _new_axes(on_screen=path is None)
+    for label, values in lines:
+        ax.plot(updates, values, label=label)
+    ax.set(xlabel="update", ylabel="value")
+    ax.grid(alpha=0.3)
+    if len(curves) > 1 or isinstance(schedules, Mapping):
+        ax.legend()
+    if path is not None:
+        ax.figure.figure.savefig(path)  # Twice, since the axes may belong to a sub-figure.
+    return ax
+
+
+def thumbnail(schedule: Schedule) -> str | None:
+    """A notebook's picture of a schedule, as SVG; None makes the notebook show the text alone."""
+    try:
+        ax = _new_axes(on_screen=False, size=(4.8, 2.4))
+    except ImportError:
+        return None
+    plot(schedule, math.ceil(schedule._horizon() or _DEFAULT_HORIZON), ax=ax)
+    drawing = io.StringIO()
+    ax.figure.figure.savefig(drawing, format="svg")
+    return drawing.getvalue()
+
+
+def _labelled(
+    schedules: ScheduleLike | Sequence[ScheduleLike] | Mapping[str, ScheduleLike],
+) -> list[tuple[str, Schedule]]:
+    if isinstance(schedules, Mapping):
+        curves = [(str(label), as_schedule(repr(label), each)) for label, each in schedules.items()]
+    else:
+        several = schedules if isinstance(schedules, list | tuple) else [schedules]
+        curves = [(_label(curve), curve) for curve in (as_schedule("schedule", each) for each in several)]
+    if not curves:
+        raise ValueError("There is no schedule to plot.")
+    return curves
+
+
+def _label(schedule: Schedule) -> str:
+    text = schedule._origin[0] if schedule._origin else repr(schedule)
+    return text if len(text) <= 60 else f"{text[:59]}…"
+
+
+def _new_axes(*, on_screen: bool, size: tuple[float, float] = (6.4, 3.6)) -> Axes:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise ImportError("Plotting a schedule needs matplotlib: pip install matplotlib") from error
+    if not on_screen:
+        # pyplot would keep the figure alive, and may look for a display.
+        return Figure(figsize=size, layout="constrained").add_subplot()
+    from matplotlib import pyplot
+
+    return pyplot.figure(figsize=size, layout="constrained").add_subplot()

@@ -1,0 +1,94 @@
+"""The data sets that a recipe can name."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, Subset, TensorDataset
+
+from longstride.train import plugins
+from longstride.train.data import cifar, folder, small, text
+from longstride.train.data.base import Data, Examples
+from longstride.train.errors import TrainingError
+from longstride.train.recipe import DataTable
+
+__all__ = ["Data", "Examples", "count_examples", "load_data"]
+
+BUILT_IN: dict[str, Callable[..., Data]] = {
+    "digits": small.digits,
+    "fashion-mnist": small.fashion_mnist,
+    "cifar10": cifar.cifar10,
+    "imagenet": folder.image_folder,
+    "image-folder": folder.image_folder,
+    "text": text.masked_text,
+}
+# These let `longstride schedule` work without the files.
+_TRAINING_EXAMPLES = {"fashion-mnist": 60_000, "cifar10": 50_000, "imagenet": 1_281_167}
+
+
+def load_data(table: DataTable) -> Data:
+    """Load a recipe's data, and hold out its validation split if it asks for one."""
+    function = plugins.find("data set", table.name, BUILT_IN)
+    path = None if table.path is None else Path(table.path).expanduser()
+    data = function(**plugins.arguments(function, "data", table.options, path=path))
+    if not isinstance(data, Data):
+        data = _from_pair(data, table.name)
+    for split, examples in (("training", data.train), ("test", data.test)):
+        if len(examples) == 0:
+            raise TrainingError(f"The data set {table.name} has no {split} examples.")
+    return data if table.validation is None else _hold_out(data, table.validation)
+
+
+def count_examples(table: DataTable) -> int:
+    """Count the training examples, from the data set's known size unless the recipe gives a path."""
+    if table.path is not None or table.name not in _TRAINING_EXAMPLES:
+        return len(load_data(table).train)
+    count = _TRAINING_EXAMPLES[table.name]
+    return count if table.validation is None else count - _held_out_count(table.validation, count)
+
+
+def _from_pair(pair: Any, name: str) -> Data:
+    def is_indexed(examples: Any) -> bool:
+        sized = hasattr(examples, "__len__") and hasattr(examples, "__getitem__")
+        return sized and not isinstance(examples, IterableDataset | torch.Tensor)
+
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(is_indexed, pair))):
+        raise TrainingError(
+            f"{name} must return two data sets, (train, test), each with __len__ and __getitem__. "
+            f"It returned {repr(pair)[:100]}."
+        )
+    return Data(train=pair[0], test=pair[1], unaugmented=pair[0])
+
+
+def _held_out_count(validation: int | str, available: int) -> int:
+    count = validation if isinstance(validation, int) else round(float(validation[:-1]) * available / 100)
+    if not 0 < count < available:
+        raise TrainingError(
+            f"data.validation = {validation!r} holds out {count:,} of the {available:,} training examples. "
+            "It must leave some on both sides."
+        )
+    return count
+
+
+def _hold_out(data: Data, validation: int | str) -> Data:
+    # Shuffled, because folders are sorted by class; and with no regard to the run's seed, so that
+    # runs which are compared are scored on the same examples.
+    order = np.random.RandomState(0).permutation(len(data.train))
+    held_out, kept = map(np.sort, np.split(order, [_held_out_count(validation, len(order))]))
+    train = _subset(data.train, kept)
+    return replace(
+        data,
+        train=train,
+        unaugmented=train if data.unaugmented is data.train else _subset(data.unaugmented, kept),
+        test=_subset(data.unaugmented, held_out),
+        split="validation",
+    )
+
+
+def _subset(examples: Any, indices: np.ndarray) -> Examples:
+    if type(examples) is TensorDataset:
+        return TensorDataset(*examples[torch.from_numpy(indices)])
+    return Subset(examples, indices.tolist())

@@ -1,0 +1,26 @@
+"""The failures that the command shows as one message, without a traceback."""
+
+import signal
+
+
+class TrainingError(Exception):
+    """A run cannot start or go on, for a reason that the message gives in full."""
+
+
+class Diverged(TrainingError):
+    """The loss or the weights are no longer finite."""
+
+
+class Interrupted(TrainingError):
+    """A signal stopped the run."""
+
+    def __init__(self, message: str, signal_number: int = signal.SIGTERM) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def describe(error: BaseException) -> str:
+    """Give an error's message, with its type unless the message was written for users."""
+    if isinstance(error, TrainingError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"

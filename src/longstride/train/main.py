@@ -1,0 +1,105 @@
+"""A run from start to finish: claim the folder, build, resume, train, and write the results."""
+
+import json
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from longstride.train import checkpoint
+from longstride.train.checkpoint import Progress
+from longstride.train.cluster import join
+from longstride.train.errors import TrainingError
+from longstride.train.folder import claim_folder
+from longstride.train.launch import launch
+from longstride.train.loop import fit, reached_target
+from longstride.train.recipe import Recipe
+from longstride.train.report import Reporter, announce, format_scores, json_safe, say
+from longstride.train.run import Run, prepare
+from longstride.train.signals import catch_stop_signals
+from longstride.train.storage import write_tensors, write_text
+
+
+def train(
+    recipe: Recipe,
+    out: Path | None = None,
+    *,
+    name: str = "run",
+    nproc: int = 1,
+    show_progress: bool = True,
+) -> dict[str, Any]:
+    """Run a recipe, or resume it if `out` holds its checkpoints, and return what `result.json` holds.
+
+    Under torchrun, or in a process group that the caller has made, every rank calls this.
+
+    Args:
+        recipe: What to train; `load_recipe` reads one.
+        out: The run's folder. By default, a new one in `runs/`.
+        name: What a new folder is named after.
+        nproc: The number of ranks to start on this node.
+        show_progress: Whether to show the bar, or the lines that replace it off a terminal.
+
+    Raises:
+        TrainingError: For bad input or a failed run; `Diverged` and `Interrupted` are kinds of it.
+    """
+    if nproc < 1:
+        raise TrainingError(f"--nproc must be at least 1, not {nproc}.")
+    if nproc > 1:
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            raise TrainingError("torchrun has started the ranks already. Leave out --nproc.")
+        return launch(partial(train, recipe, out, name=name, show_progress=show_progress), nproc)
+
+    with join(recipe) as cluster, claim_folder(out, name, cluster) as folder:
+        if cluster.device.type == "cuda":
+            torch.backends.cudnn.benchmark = True
+        saved = checkpoint.read_latest(folder, recipe, cluster)
+        run = prepare(recipe, cluster, resuming=saved is not None)
+        progress = Progress() if saved is None else checkpoint.restore(run, saved)
+        announce(run, folder)
+        if saved is not None and cluster.is_main:
+            say("; ".join([f"Resuming from {saved.path} after update {progress.step:,}", *saved.changes]))
+        del saved
+
+        report = Reporter(run, folder, show_progress)
+        with catch_stop_signals() as stop:
+            with report.opened(progress):
+                fit(run, progress, folder, report, stop)
+            return _finish(run, progress, folder, report)
+
+
+def _finish(run: Run, progress: Progress, folder: Path, report: Reporter) -> dict[str, Any]:
+    recipe, cluster = run.recipe, run.cluster
+    stopped_by = "end" if progress.step >= run.timeline.total else "max_steps"
+    result = {"accuracy": None} | json_safe(progress.scores)
+    details = {
+        "split": run.data.split,
+        "steps": progress.step,
+        "epochs": run.timeline.epochs_after(progress.step),
+        "examples_trained": run.timeline.examples_after(progress.step),
+        "skipped_updates": progress.step - run.optimizer.applied_updates,
+        "stopped_by": "target_accuracy" if reached_target(run, progress) else stopped_by,
+        "best": {"metric": run.best_metric, "value": progress.best_score, "step": progress.best_step},
+        "batch_size": run.timeline.place(progress.step - 1).size,
+        "world_size": cluster.world_size,
+        "backend": progress.backend,
+        "device": cluster.device.type,
+        "precision": run.precision,
+        "seconds": round(progress.seconds, 3),
+        "folder": str(folder),
+    }
+    if run.noise is not None:
+        details["noise_scale"] = run.noise.estimate().value
+    weights = checkpoint.gather_weights(run.evaluated_model)
+    with cluster.together():
+        if cluster.is_main:
+            write_tensors(folder / "weights.pt", weights)
+            report.finish(success=recipe.target_accuracy is None or reached_target(run, progress))
+            # Last, so that its presence means that the rest is there.
+            write_text(folder / "result.json", json.dumps(result | details, indent=2) + "\n")
+            say(
+                f"Finished {progress.step:,} updates in {progress.seconds:.1f} s on the {progress.backend} "
+                f"back end: {run.data.split} {format_scores(progress.scores)}\nSee {folder / 'result.json'}"
+            )
+    return result | details

@@ -1,0 +1,163 @@
+"""The models that a recipe can name."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from longstride._messages import unknown
+from longstride.train import plugins
+from longstride.train.data import Data
+from longstride.train.errors import TrainingError
+from longstride.train.recipe import Count, Table
+
+
+def mlp(input_shape: Sequence[int], num_classes: Count, hidden: Sequence[Count] = (128, 128)) -> nn.Module:
+    """A perceptron. With no batch norm and no dropout, its gradient is the same on any split."""
+    widths = [math.prod(input_shape), *hidden]
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.GELU())]
+    return nn.Sequential(nn.Flatten(), *layers, nn.Linear(widths[-1], num_classes))
+
+
+def lenet(input_shape: Sequence[int], num_classes: Count, batch_norm: bool = True) -> nn.Module:
+    """LeNet-5's layout with 8 and 16 channels, ReLU, max pooling and batch norm."""
+    if len(input_shape) != 3 or min(input_shape[1:]) < 12:
+        raise TrainingError(f"lenet needs images of at least 12 by 12, not inputs of {tuple(input_shape)}.")
+    channels, height, width = input_shape
+
+    def convolution(inputs: int, outputs: int, padding: int) -> nn.Module:
+        # Pooling comes first so that the other two work on a quarter of the values.
+        norm = nn.BatchNorm2d(outputs) if batch_norm else nn.Identity()
+        convolve = nn.Conv2d(inputs, outputs, 5, padding=padding, bias=not batch_norm)
+        return nn.Sequential(convolve, nn.MaxPool2d(2), norm, nn.ReLU())
+
+    def dense(inputs: int, outputs: int) -> nn.Module:
+        norm = nn.BatchNorm1d(outputs) if batch_norm else nn.Identity()
+        return nn.Sequential(nn.Linear(inputs, outputs, bias=not batch_norm), norm, nn.ReLU())
+
+    return nn.Sequential(
+        convolution(channels, 8, padding=2),
+        convolution(8, 16, padding=0),
+        nn.Flatten(),
+        dense(16 * ((height // 2 - 4) // 2) * ((width // 2 - 4) // 2), 120),
+        dense(120, 84),
+        nn.Linear(84, num_classes),
+    )
+
+
+class Residual(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        return input + super().forward(input)
+
+
+class Scale(nn.Module):
+    def __init__(self, factor: float) -> None:
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input * self.factor
+
+
+def resnet9(input_shape: Sequence[int], num_classes: Count, width: Count = 64) -> nn.Module:
+    """David Page's nine-layer residual network for CIFAR-10."""
+
+    def block(inputs: int, outputs: int) -> nn.Module:
+        convolve = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+        return nn.Sequential(convolve, nn.BatchNorm2d(outputs), nn.ReLU())
+
+    def stage(inputs: int, residual: bool) -> nn.Module:
+        outputs = 2 * inputs
+        tail = [Residual(block(outputs, outputs), block(outputs, outputs))] if residual else []
+        return nn.Sequential(block(inputs, outputs), nn.MaxPool2d(2), *tail)
+
+    return nn.Sequential(
+        block(input_shape[0], width),
+        stage(width, residual=True),
+        stage(2 * width, residual=False),
+        stage(4 * width, residual=True),
+        nn.AdaptiveMaxPool2d(1),
+        nn.Flatten(),
+        nn.Linear(8 * width, num_classes, bias=False),
+        Scale(0.125),
+    )
+
+
+def _torchvision(name: str, options: dict[str, Any], data: Data) -> nn.Module:
+    from torchvision import models
+
+    if name.lower() not in models.list_models():
+        raise TrainingError(unknown("torchvision model", name, models.list_models()))
+    return models.get_model(name, **_known(num_classes=data.num_classes) | options)
+
+
+def _timm(name: str, options: dict[str, Any], data: Data) -> nn.Module:
+    timm = plugins.require("timm", f"The model timm.{name}")
+    if not timm.is_model(name):
+        raise TrainingError(unknown("timm model", name, timm.list_models()))
+    return timm.create_model(name, **_known(num_classes=data.num_classes) | options)
+
+
+def _transformers(name: str, options: dict[str, Any], data: Data) -> nn.Module:
+    transformers = plugins.require("transformers", f"The model transformers.{name}")
+    model_class = getattr(transformers, name, None)
+    if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):
+        classes = [key for key in dir(transformers) if "For" in key and not key.startswith("Auto")]
+        raise TrainingError(unknown("transformers model class", name, classes))
+    pretrained = options.pop("pretrained", None)
+    # A configuration accepts any key, so a misspelt one would silently build the default model.
+    defaults = model_class.config_class()  # type: ignore[attr-defined]
+    for key in options:
+        if not hasattr(defaults, key) and key != "attn_implementation":
+            raise TrainingError(plugins.unknown_option("model", key, [*defaults.to_dict(), "pretrained"]))
+    options = _known(num_labels=data.num_classes) | options
+    if pretrained is not None:
+        model = model_class.from_pretrained(pretrained, dtype=torch.float32, **options)  # type: ignore[attr-defined]
+    else:
+        model = model_class(type(defaults)(**_known(vocab_size=data.vocab_size) | options))
+    return model
+
+
+def _known(**values: Any) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+BUILT_IN: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "lenet": lenet, "resnet9": resnet9}
+LIBRARIES = {"torchvision": _torchvision, "timm": _timm, "transformers": _transformers}
+
+
+def build_model(table: Table, data: Data, inputs: Any) -> nn.Module:
+    """Build a recipe's model for its data. `inputs` is a sample batch."""
+    library, dot, name = table.name.partition(".")
+    if dot and ":" not in name:
+        if library.lower() not in LIBRARIES:
+            raise TrainingError(unknown("model library", library, LIBRARIES))
+        try:
+            return LIBRARIES[library.lower()](name, table.options, data)
+        except (TypeError, ValueError, OSError) as error:
+            raise TrainingError(f"Cannot build the model {table.name}: {error}") from None
+
+    if ":" not in table.name and table.name not in BUILT_IN:
+        raise TrainingError(
+            unknown("model", table.name, BUILT_IN)
+            + f" Or name a library's, such as torchvision.{table.name}, or your own as module:function."
+        )
+    function = plugins.find("model", table.name, BUILT_IN)
+    offered = {
+        "input_shape": tuple(inputs.shape[1:]) if isinstance(inputs, Tensor) else None,
+        "num_classes": data.num_classes,
+        "vocab_size": data.vocab_size,
+    }
+    model = function(**plugins.arguments(function, "model", table.options, **offered))
+    if not isinstance(model, nn.Module):
+        raise TrainingError(f"{table.name} must return a torch.nn.Module, not {type(model).__name__}.")
+    return model
+
+
+def predict(model: nn.Module, inputs: Any) -> Any:
+    """Call a model, with a dict as keyword arguments; unwrap an output that carries `logits`."""
+    outputs = model(**inputs) if isinstance(inputs, dict) else model(inputs)
+    return getattr(outputs, "logits", outputs)

@@ -1,0 +1,240 @@
+"""Every key of a recipe, with its type, range and default. docs/recipes.md describes them."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
+
+from longstride._messages import unknown
+from longstride.train.growth import GrowingTimeline
+from longstride.train.units import NUMBER, Timeline, canonical_length, parse_length
+
+
+def _not_a_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return plain_value(value)
+
+
+def _fold(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _positive_length(value: Any) -> int | str:
+    length = canonical_length(value)
+    if (parse_length(length) or (0,))[0] == 0:
+        raise ValueError("must be more than 0")
+    return length
+
+
+def _share(value: Any) -> int | str:
+    amount, unit = parse_length(value) or (0.0, "")
+    if (unit == "%" and 0 < amount < 100) or (unit == "updates" and amount >= 1 and amount.is_integer()):
+        return canonical_length(value)
+    raise ValueError('must be a number of examples, or a share below 100% such as "10%"')
+
+
+def _batch_sizes(value: Any) -> int | list[list[int | str]]:
+    """A size, or stages as `[start, size]` pairs."""
+
+    def size(value: Any) -> int:
+        try:
+            return TypeAdapter(Count).validate_python(value)
+        except ValidationError as error:
+            raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+
+    if not isinstance(value, list):
+        return size(value)
+    example = 'such as [[0, 512], ["5 epochs", 2048]]'
+    if not value or not all(isinstance(stage, list) and len(stage) == 2 for stage in value):
+        raise ValueError(f"must be a number, or a list of [start, size] pairs {example}")
+    try:
+        stages: list[list[int | str]] = [[canonical_length(start), size(each)] for start, each in value]
+    except ValueError:
+        raise ValueError(f"each stage must be a length and a whole number above 0, {example}") from None
+    if (parse_length(stages[0][0]) or (1,))[0] != 0:
+        raise ValueError(f"its first stage must start at 0, {example}")
+    return int(stages[0][1]) if len(stages) == 1 else [[0, stages[0][1]], *stages[1:]]
+
+
+def _precision(value: Any) -> Any:
+    aliases = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+    return aliases.get(str(_fold(value)), _fold(value))
+
+
+def plain_value(value: Any) -> Any:
+    """Read quoted numbers, booleans and "none" as what they spell, at any depth."""
+    if isinstance(value, dict):
+        return {key: plain_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_value(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if re.fullmatch(NUMBER, text):
+        return float(text) if "." in text or "e" in text else int(text)
+    return {"true": True, "false": False, "none": None}.get(text, value)
+
+
+Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
+Count = Annotated[Integer, Field(ge=1, lt=2**53)]
+Real = Annotated[float, BeforeValidator(_not_a_boolean), Field(allow_inf_nan=False)]
+Interval = Annotated[int | str, BeforeValidator(_positive_length)]
+Folded = BeforeValidator(_fold)
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class Table(BaseModel):
+    """A table whose `name` picks something to build, and whose other keys are its arguments."""
+
+    model_config = ConfigDict(extra="allow", frozen=True, str_strip_whitespace=True)
+
+    name: str
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keys that are not the table's own."""
+        return dict(self.model_extra or {})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _normalise(cls, table: Any) -> Any:
+        if isinstance(table, str):
+            table = {"name": table}
+        if not isinstance(table, dict):
+            return table
+        # A user's own function gets its arguments exactly as they were written.
+        verbatim = ":" in str(table.get("name"))
+        normalised = {}
+        for key, value in table.items():
+            if key in cls.model_fields:
+                may_be_unset = cls.model_fields[key].default is None
+                normalised[key] = None if may_be_unset and _fold(value) == "none" else value
+            else:
+                normalised[key] = value if verbatim else plain_value(value)
+        name = normalised.get("name")
+        if isinstance(name, str) and not verbatim and "." not in name:
+            normalised["name"] = _fold(name)
+        return normalised
+
+
+class DataTable(Table):
+    path: str | None = None
+    validation: Annotated[int | str, BeforeValidator(_share)] | None = None
+
+
+class OptimizerTable(Table):
+    lr: Annotated[Real, Field(ge=0)] | None = None
+    no_decay: Names = ["bias", "norm"]
+    no_adapt: Names = ["bias", "norm"]
+
+
+class Recipe(BaseModel):
+    """A run, as a recipe file describes it."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
+
+    description: str = ""
+
+    epochs: Annotated[Real, Field(gt=0, le=1e9)] | None = None
+    steps: Count | None = None
+    max_steps: Count | None = None
+    target_accuracy: Annotated[Real, Field(gt=0, le=1)] | None = None
+
+    batch_size: Annotated[int | list[list[Any]], BeforeValidator(_batch_sizes)]
+    micro_batch_size: Count | None = None
+    last_batch: Annotated[Literal["keep", "drop"], Folded] = "keep"
+    reference_batch_size: Count | None = None
+    lr_scaling: Annotated[Literal["linear", "sqrt"], Folded] | None = None
+
+    seed: Annotated[Integer, Field(ge=0, lt=2**32)] = 0
+    init_weights: str | None = None
+    weight_average: Annotated[Real, Field(gt=0, lt=1)] | None = None
+
+    device: Annotated[Literal["auto", "cpu", "cuda", "xla"], Folded] = "auto"
+    precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_precision)] = (
+        "auto"
+    )
+    channels_last: bool | None = None
+    strategy: Annotated[Literal["ddp", "fsdp"], Folded] = "ddp"
+    sync_batch_norm: bool = False
+    find_unused_parameters: bool = False
+    workers: Annotated[Integer, Field(ge=0, le=1024)] = 0
+    timeout_seconds: Annotated[Real, Field(ge=1, le=1e7)] = 1800
+
+    log_every: Interval = 10
+    eval_every: Interval | None = "1 epochs"
+    eval_train: bool = False
+    checkpoint_every: Interval | None = "1 epochs"
+    keep_checkpoints: Count = 3
+    best_metric: str | None = None
+    best_mode: Annotated[Literal["max", "min"], Folded] | None = None
+    mlperf_log: Annotated[Literal["bert", "resnet"], Folded] | None = None
+    noise_scale: bool = False
+
+    data: DataTable
+    model: Table
+    loss: Table = Table(name="cross-entropy")
+    metrics: dict[str, str] = {}
+    optimizer: OptimizerTable
+    schedule: Table = Table(name="constant")
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """The size of each stage's batch, in order."""
+        return (
+            [self.batch_size] if isinstance(self.batch_size, int) else [size for _, size in self.batch_size]
+        )
+
+    def maximises(self, metric: str) -> bool:
+        return self.best_mode == "max" if self.best_mode else not metric.endswith("loss")
+
+    def timeline(self, count_examples: Callable[[], int]) -> Timeline:
+        run = (count_examples, self.batch_sizes[0], self.last_batch == "drop", self.epochs, self.steps)
+        if isinstance(self.batch_size, int):
+            return Timeline(*run)
+        return GrowingTimeline(*run, tuple((start, size) for start, size in self.batch_size[1:]))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _normalise(cls, recipe: Any) -> Any:
+        if not isinstance(recipe, dict):
+            return recipe
+        for key in recipe:
+            if key not in cls.model_fields:
+                raise ValueError(unknown("recipe key", key, cls.model_fields) + _belongs_in(key))
+        # TOML has no null.
+        recipe = {
+            key: None if key != "description" and _fold(value) == "none" else value
+            for key, value in recipe.items()
+        }
+        for key in ("loss", "schedule"):
+            if isinstance(recipe.get(key), dict):
+                recipe[key] = {"name": cls.model_fields[key].default.name} | recipe[key]
+        return recipe
+
+    @model_validator(mode="after")
+    def _check_keys_together(self) -> Self:
+        if (self.epochs is None) == (self.steps is None):
+            raise ValueError("Give the length of the run as either epochs or steps, and not both.")
+        if (self.reference_batch_size is None) != (self.lr_scaling is None):
+            raise ValueError(
+                'reference_batch_size and lr_scaling ("linear" or "sqrt") go together: give both or neither.'
+            )
+        if self.mlperf_log is not None and len(self.batch_sizes) > 1:
+            raise ValueError("An MLPerf log states one batch size, so mlperf_log needs a fixed batch_size.")
+        return self
+
+
+def _belongs_in(key: str) -> str:
+    tables = {"lr": "optimizer", "weight_decay": "optimizer", "warmup": "schedule", "validation": "data"}
+    return f" {key} belongs in a table: {tables[key]}.{key}." if key in tables else ""

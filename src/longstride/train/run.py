@@ -1,0 +1,232 @@
+"""Everything that a recipe describes, built and checked before the first update."""
+
+from collections.abc import Generator, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from longstride import NoiseScale
+from longstride._messages import unknown
+from longstride.train import batches, objective
+from longstride.train.batch_norm import synchronize_batch_norm
+from longstride.train.batches import Fetcher, MicroBatch, Piece, Splitter
+from longstride.train.cluster import Cluster
+from longstride.train.data import Data, Examples, load_data
+from longstride.train.errors import TrainingError, describe
+from longstride.train.models import build_model, predict
+from longstride.train.optimizer import build_optimizer
+from longstride.train.parallel import parallelize, shard
+from longstride.train.recipe import Recipe
+from longstride.train.recipe_file import differences
+from longstride.train.schedule import Rates, build_schedule
+from longstride.train.storage import load_weights
+from longstride.train.units import Timeline
+
+
+@dataclass(frozen=True)
+class Run:
+    recipe: Recipe
+    cluster: Cluster
+    data: Data
+    timeline: Timeline
+    splitter: Splitter
+    model: nn.Module
+    parallel_model: nn.Module
+    """`model` as it is called for training: inside DDP, where that is used."""
+    average: nn.Module | None
+    loss: objective.Measure
+    metrics: dict[str, objective.Measure]
+    schedule: Rates
+    optimizer: Any
+    scaler: torch.amp.GradScaler
+    noise: NoiseScale | None
+    precision: str
+    channels_last: bool
+
+    @property
+    def evaluated_model(self) -> nn.Module:
+        return self.model if self.average is None else self.average
+
+    @property
+    def last_step(self) -> int:
+        return min(self.timeline.total, self.recipe.max_steps or self.timeline.total)
+
+    @property
+    def best_metric(self) -> str:
+        return self.recipe.best_metric or ("accuracy" if "accuracy" in self.metrics else "loss")
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return _autocast(self.cluster.device, self.precision)
+
+    def load(self, examples: Examples, pieces: Iterable[Piece]) -> Generator[MicroBatch, None, None]:
+        """Yield micro-batches on this rank's device."""
+        cluster = self.cluster
+        workers, pin = cluster.share_of(self.recipe.workers), cluster.device.type == "cuda"
+        for batch in batches.load(examples, pieces, seed=self.recipe.seed, workers=workers, pin_memory=pin):
+            inputs = cluster.to_device(batch.inputs, self.channels_last)
+            yield MicroBatch(inputs, cluster.to_device(batch.targets), batch.piece)
+
+
+def prepare(recipe: Recipe, cluster: Cluster, resuming: bool) -> Run:
+    with cluster.together():
+        data = load_data(recipe.data)
+        timeline = recipe.timeline(lambda: len(data.train))
+        schedule = build_schedule(recipe, timeline)
+        loss = objective.build_loss(recipe.loss)
+        splitter = _build_splitter(recipe, cluster)
+        sample = _smallest_micro_batch(recipe, data, timeline, splitter)
+        if recipe.noise_scale:
+            _check_noise_can_be_measured(recipe, splitter, len(data.train))
+        precision = _choose_precision(recipe.precision, cluster.device)
+
+        cluster.seed(recipe.seed)
+        model = build_model(recipe.model, data, sample.inputs)
+        # A model may have kernels for a GPU only. XLA would compile a graph just for this trial.
+        if cluster.device.type == "cuda":
+            model, sample = model.to(cluster.device), cluster.to_device(sample)
+        with _autocast(cluster.device, precision):
+            metrics = _try_out(recipe, model, loss, sample)
+        if recipe.init_weights is not None and not resuming:
+            load_weights(model, Path(recipe.init_weights).expanduser())
+    _check_ranks_agree(recipe, data, cluster)
+
+    sharded = recipe.strategy == "fsdp" and cluster.world_size > 1
+    channels_last = recipe.channels_last
+    if channels_last is None:
+        # A user's model may call view() on what it takes to be contiguous.
+        channels_last = ":" not in recipe.model.name and recipe.device != "xla"
+    model.to(cluster.device)
+    if channels_last and not sharded:  # FSDP2 shards contiguous weights only.
+        for layer in model.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    average = None
+    if recipe.weight_average is not None:
+        average = deepcopy(model).requires_grad_(False)
+        average = shard(average, cluster) if sharded else average
+    if splitter.empty_fillers:
+        model = synchronize_batch_norm(model, cluster.device)
+    parallel_model = parallelize(model.train(), recipe, cluster)
+    scaler = torch.amp.GradScaler(cluster.device.type, enabled=precision == "float16")
+
+    return Run(
+        recipe=recipe,
+        cluster=cluster,
+        data=data,
+        timeline=timeline,
+        splitter=splitter,
+        model=model,
+        parallel_model=parallel_model,
+        average=average,
+        loss=loss,
+        metrics=metrics,
+        schedule=schedule,
+        optimizer=build_optimizer(recipe.optimizer, model, schedule),
+        scaler=scaler,
+        noise=NoiseScale(model, scaler=scaler) if recipe.noise_scale else None,
+        precision=precision,
+        channels_last=channels_last,
+    )
+
+
+def _build_splitter(recipe: Recipe, cluster: Cluster) -> Splitter:
+    micro_batch_size = recipe.micro_batch_size or -(-max(recipe.batch_sizes) // cluster.world_size)
+    synchronized = recipe.sync_batch_norm and cluster.world_size > 1
+    return Splitter(cluster.rank, cluster.world_size, micro_batch_size, empty_fillers=synchronized)
+
+
+def _check_noise_can_be_measured(recipe: Recipe, splitter: Splitter, examples: int) -> None:
+    if recipe.strategy == "fsdp" and splitter.world_size > 1:
+        raise TrainingError(
+            'noise_scale needs each rank\'s own gradient, which FSDP2 does not show. Set strategy = "ddp".'
+        )
+    if splitter.world_size * splitter.passes(min(max(recipe.batch_sizes), examples)) == 1:
+        raise TrainingError(
+            "noise_scale compares the parts of a batch with the whole, and this batch has one part. Set "
+            "micro_batch_size to half of batch_size or less, or use --nproc."
+        )
+
+
+def _smallest_micro_batch(recipe: Recipe, data: Data, timeline: Timeline, splitter: Splitter) -> MicroBatch:
+    """Fetch two examples, or one if some forward pass of the run will have only one."""
+    examples, smallest = len(data.train), 2
+    for batch_size in timeline.sizes_met():
+        pieces = splitter.passes(batch_size) * (1 if splitter.empty_fillers else splitter.world_size)
+        if batch_size < 2 * pieces:
+            smallest = 1
+    indices = np.arange(smallest) % examples
+    return Fetcher(data.train, recipe.seed).fetch(Piece(indices, 0, smallest, smallest, 0, last=True))
+
+
+@torch.no_grad()
+def _try_out(
+    recipe: Recipe, model: nn.Module, loss: objective.Measure, sample: MicroBatch
+) -> dict[str, objective.Measure]:
+    """Run the model, loss and metrics once, so that a mismatch shows now and not after an epoch."""
+    stage = f"The model {recipe.model.name} cannot take the data"
+    try:
+        predict(model.eval(), sample.inputs)  # This also gives lazy layers their shapes.
+        buffers = [buffer.clone() for buffer in model.buffers()]
+        outputs = predict(model.train(), sample.inputs)
+        for buffer, before in zip(model.buffers(), buffers, strict=True):
+            buffer.copy_(before)
+        stage = f"The loss {recipe.loss.name} cannot take the model's outputs"
+        objective.mean(loss(outputs, sample.targets))
+        metrics = objective.build_metrics(recipe.metrics, outputs, sample.targets)
+        for name, metric in metrics.items():
+            stage = f"The metric {name} cannot take the model's outputs"
+            objective.mean(metric(outputs, sample.targets))
+    except (RuntimeError, ValueError, TypeError, IndexError, AssertionError, AttributeError) as error:
+        if "more than 1 value per channel" in str(error):
+            raise TrainingError(
+                "A micro-batch of this run would hold a single example, which batch norm cannot normalise. "
+                'Change batch_size or micro_batch_size, or set last_batch = "drop".'
+            ) from None
+        raise TrainingError(f"{stage}: {describe(error)}") from error
+
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise TrainingError(f"The model {recipe.model.name} has no parameters to train.")
+    if recipe.target_accuracy is not None and "accuracy" not in metrics:
+        raise TrainingError(
+            "target_accuracy needs an accuracy: class numbers as targets, or metrics.accuracy."
+        )
+    names = ["loss", *metrics]
+    names += [f"train_{name}" for name in names if recipe.eval_train]
+    if recipe.best_metric not in (None, *names):
+        raise TrainingError(unknown("best_metric", recipe.best_metric, names))
+    return metrics
+
+
+def _check_ranks_agree(recipe: Recipe, data: Data, cluster: Cluster) -> None:
+    """Ranks with different recipes or data would hang, or train on nonsense."""
+    (main_recipe, main_sizes), *others = cluster.gather((recipe, (len(data.train), len(data.test))))
+    for rank, (other, sizes) in enumerate(others, start=1):
+        if keys := sorted(differences(main_recipe, other).keys() - {"data.path", "workers", "init_weights"}):
+            raise TrainingError(f"The recipes of ranks 0 and {rank} differ in {', '.join(keys)}.")
+        if sizes != main_sizes:
+            raise TrainingError(
+                f"Rank 0 has {main_sizes} training and test examples, but rank {rank} has {sizes}."
+            )
+
+
+def _autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    if precision == "float32":
+        return nullcontext()
+    return torch.autocast(device.type, getattr(torch, precision))
+
+
+def _choose_precision(precision: str, device: torch.device) -> str:
+    if precision == "float16" and device.type == "xla":
+        raise TrainingError('device = "xla" has no loss scaling here. Set precision = "bfloat16".')
+    if precision != "auto":
+        return precision
+    if device.type != "cuda":
+        return "float32"
+    return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"

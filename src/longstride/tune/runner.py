@@ -1,0 +1,128 @@
+"""Runs trials, several at a time, each in a folder of its own where it resumes or is found finished."""
+
+import json
+import multiprocessing
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from longstride.train.checkpoint import DIVERGED_ADVICE
+from longstride.train.cluster import Cluster, join
+from longstride.train.errors import Diverged, Interrupted, TrainingError
+from longstride.train.evaluate import evaluate
+from longstride.train.folder import claim_folder
+from longstride.train.launch import run_processes
+from longstride.train.main import train
+from longstride.train.recipe_file import differences, load_recipe
+from longstride.train.report import json_safe, say
+from longstride.train.run import prepare
+from longstride.train.storage import write_text
+from longstride.tune.grid import Trial
+
+Outcome = dict[str, Any]
+"""What `result.json` holds, or `{"diverged": reason}`."""
+
+_DIVERGED = "diverged.json"
+# These do not change what a finished run found.
+_MAY_CHANGE = {"description", "workers", "timeout_seconds", "data.path", "data.mirror", "keep_checkpoints"}
+
+
+@contextmanager
+def study_folder(out: Path | None, name: str) -> Iterator[Path]:
+    """The locked folder that holds all the trials of one command."""
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        raise TrainingError("This command starts its own processes. Run it without torchrun.")
+    with claim_folder(out, name, Cluster(torch.device("cpu"))) as folder:
+        try:
+            yield folder
+        except Interrupted as error:
+            message = f"Stopped. Run again with --out {folder} to carry on."
+            raise Interrupted(message, error.signal_number) from None
+
+
+def run_trials(trials: Sequence[Trial], folder: Path, jobs: int) -> list[Outcome]:
+    """Run those that have not finished, and return the outcomes of all."""
+    for trial in trials:
+        _check_same_recipe(trial, folder / trial.folder)
+    waiting = [trial for trial in trials if _outcome(folder / trial.folder) is None]
+    if len(waiting) < len(trials):
+        say(f"{len(trials) - len(waiting)} of {len(trials)} runs have finished already.")
+    taken = multiprocessing.get_context("spawn").Value("q", 0)
+    work = partial(_work, waiting, folder, taken)
+    if (jobs := min(jobs, len(waiting))) > 1:
+        run_processes(work, [_own_gpu(job) for job in range(jobs)], noun="Job")
+    else:
+        work()
+    return [_outcome(folder / trial.folder) or {} for trial in trials]
+
+
+def score_on_test_set(trial: Trial, folder: Path) -> dict[str, float | None]:
+    """Evaluate a finished trial's final weights on the data set's test examples."""
+    path = folder / trial.folder / "test.json"
+    if not path.exists():
+        whole = trial.recipe.data.model_copy(update={"validation": None})
+        changes = {"data": whole, "init_weights": str(path.with_name("weights.pt")), "noise_scale": False}
+        recipe = trial.recipe.model_copy(update=changes | {"eval_train": False, "best_metric": None})
+        with join(recipe) as cluster:
+            write_text(path, json.dumps(json_safe(evaluate(prepare(recipe, cluster, resuming=False)))) + "\n")
+    return _read_json(path)
+
+
+def _work(trials: Sequence[Trial], folder: Path, taken: Any) -> None:
+    while True:
+        with taken.get_lock():
+            number, taken.value = taken.value, taken.value + 1
+        if number >= len(trials):
+            return
+        trial, out = trials[number], folder / trials[number].folder
+        try:
+            with open(os.devnull, "w") as quiet, redirect_stdout(quiet):
+                result = train(trial.recipe, out, show_progress=False)
+            metric = result["best"]["metric"]
+            score = "none" if result[metric] is None else f"{result[metric]:.4g}"
+            summary = f"{metric} {score} after {result['steps']:,} updates"
+        except Diverged as error:
+            reason = str(error).removesuffix(DIVERGED_ADVICE).strip()
+            write_text(out / _DIVERGED, json.dumps({"diverged": reason}) + "\n")
+            summary = f"diverged. {reason}"
+        except Interrupted:
+            raise
+        except TrainingError as error:
+            raise TrainingError(f"{trial.label}: {error}") from None
+        say(f"[{number + 1}/{len(trials)}] {trial.label}: {summary}")
+
+
+def _outcome(out: Path) -> Outcome | None:
+    return next(
+        (_read_json(out / name) for name in ("result.json", _DIVERGED) if (out / name).exists()), None
+    )
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text()))
+    except (ValueError, TypeError):
+        raise TrainingError(f"Cannot read {path}: it is truncated or corrupt. Delete it.") from None
+
+
+def _check_same_recipe(trial: Trial, out: Path) -> None:
+    if (out / "resolved.toml").exists():
+        changes = differences(load_recipe(out / "resolved.toml"), trial.recipe)
+        if refused := [change for key, change in changes.items() if key not in _MAY_CHANGE]:
+            raise TrainingError(
+                f"{out} holds a run with a different recipe: {'; '.join(refused)}. Restore those values, or "
+                "give another --out."
+            )
+
+
+def _own_gpu(job: int) -> dict[str, str]:
+    """Jobs take the GPUs in turn."""
+    if not (count := torch.cuda.device_count()):
+        return {}
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
+    return {"CUDA_VISIBLE_DEVICES": visible.split(",")[job % count]}

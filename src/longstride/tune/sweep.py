@@ -1,0 +1,142 @@
+"""`longstride sweep`: run a grid, choose on the validation split, and report."""
+
+import csv
+import io
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from longstride._messages import unknown
+from longstride.train.errors import TrainingError
+from longstride.train.report import say
+from longstride.train.storage import write_text
+from longstride.tune import choice, grid, knee, pictures, runner
+from longstride.tune.choice import Goal, Setting
+
+
+def sweep(
+    sources: Sequence[str],
+    over: Sequence[str],
+    load: grid.Loader,
+    out: Path | None = None,
+    *,
+    by: str | None = None,
+    jobs: int = 1,
+) -> dict[str, Any]:
+    """Run the sweep, or what is left of it, and return what `sweep.json` holds."""
+    axes = grid.parse_axes(over)
+    keys = [key for key in axes if key != "seed"]
+    if by is None and "batch_size" in keys:
+        by = "batch_size"
+    elif by == "none":
+        by = None
+    elif by is not None and by not in keys:
+        raise TrainingError(unknown("--by key", by, [*keys, "none"]))
+    trials = grid.expand(sources, axes, load)
+    choice.check_comparable(trials)
+
+    with runner.study_folder(out, f"{trials[0].source}-sweep") as folder:
+        say(f"{len(trials)} runs, {jobs} at a time. Writing to {folder}")
+        outcomes = runner.run_trials(trials, folder, jobs)
+        goal = choice.goal_of(trials, outcomes)
+        settings = choice.choose(trials, outcomes, goal, by)
+        for setting in settings:
+            if setting.chosen and goal.target is None:
+                scores = [runner.score_on_test_set(trial, folder) for trial in setting.trials]
+                setting.test = choice.mean_of(scores, goal.metric)
+
+        knees = _knees(settings, goal) if by == "batch_size" and goal.target is not None else {}
+        rows = [_row(setting, goal) for setting in settings]
+        summary = {
+            "goal": goal.name,
+            "rows": rows,
+            "knees": {source: found._asdict() for source, found in knees.items()},
+            "examples_trained": sum(outcome.get("examples_trained", 0) for outcome in outcomes),
+            "seconds": round(sum(outcome.get("seconds", 0) for outcome in outcomes), 3),
+        }
+        write_text(folder / "sweep.json", json.dumps(summary, indent=1) + "\n")
+        write_text(folder / "sweep.csv", _as_csv(rows))
+        pictures.draw_sweep(settings, goal, by, knees, folder / "sweep.png")
+
+    _show(rows)
+    say("\n".join([*_remarks(settings, goal, by, knees), f"See {folder / 'sweep.csv'} and sweep.png."]))
+    return summary
+
+
+def _knees(settings: Sequence[Setting], goal: Goal) -> dict[str, knee.Knee]:
+    updates: dict[str, dict[int, float]] = {}
+    for setting in settings:
+        if setting.chosen and isinstance(size := setting.value("batch_size"), int):
+            updates.setdefault(setting.source, {})[size] = setting.score(goal) or 0
+    return {source: knee.fit(points) for source, points in updates.items() if len(points) >= 3}
+
+
+def _row(setting: Setting, goal: Goal) -> dict[str, Any]:
+    row = {"recipe": setting.source, **{key: setting.value(key) for key in setting.typed}}
+    row |= {"status": setting.status, "runs": len(setting.trials), "updates": setting.mean(choice.UPDATES)}
+    row[f"validation_{goal.metric}"] = setting.mean(goal.metric)
+    if goal.target is None:
+        row[f"test_{goal.metric}"] = setting.test
+    return row | {"chosen": setting.chosen}
+
+
+def _as_csv(rows: list[dict[str, Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def _show(rows: list[dict[str, Any]]) -> None:
+    def cell(name: str, value: Any) -> str:
+        if name == "chosen" or value is None:
+            return "*" if value else ""
+        if name == "updates":
+            return f"{value:,.0f}"
+        if isinstance(value, float):
+            return f"{value:.2%}" if name.endswith("accuracy") else f"{value:.4g}"
+        return str(value)
+
+    names = [name for name in rows[0] if name != "runs" or rows[0]["runs"] > 1]
+    table = Table(*names, box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*(cell(name, row[name]) for name in names))
+    Console(highlight=False, markup=False, width=1000).print(table)
+
+
+def _remarks(
+    settings: Sequence[Setting], goal: Goal, by: str | None, knees: dict[str, knee.Knee]
+) -> list[str]:
+    chosen = [setting for setting in settings if setting.chosen]
+    if not chosen:
+        return ["No run finished" + ("." if goal.target is None else f" by reaching {goal.target:.2%}.")]
+    remarks = []
+    for setting in chosen:
+        rivals = [other for other in settings if other.contest(by) == setting.contest(by)]
+        flags = " ".join(f"--set {key}={setting.trials[0].written(key)}" for key in setting.typed)
+        edges = [key for key in setting.typed if _is_at_an_end(setting, rivals, key)]
+        warning = f"  (an end of the grid in {' and '.join(edges)})" if edges else ""
+        remarks.append(f"Best for {setting.source}: {flags or 'as it is'}{warning}")
+    for source, found in knees.items():
+        sizes = [setting.value("batch_size") for setting in chosen if setting.source == source]
+        sizes = [size for size in sizes if isinstance(size, int)]
+        if min(sizes) <= found.batch_size <= max(sizes):
+            where = (
+                f"at a batch of {found.batch_size:,.0f}; the fewest updates are {found.fewest_updates:,.0f}"
+            )
+        else:
+            where = f"below {min(sizes):,}" if found.batch_size < min(sizes) else f"above {max(sizes):,}"
+        remarks.append(f"The knee for {source} is {where}.")
+    return remarks
+
+
+def _is_at_an_end(setting: Setting, rivals: Sequence[Setting], key: str) -> bool:
+    values = [rival.value(key) for rival in rivals]
+    numeric = all(map(grid.is_number, values))
+    return numeric and len(set(values)) > 2 and setting.value(key) in (min(values), max(values))

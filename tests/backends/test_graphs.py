@@ -1,0 +1,186 @@
+"""Captured steps. With a GPU these use real CUDA graphs.
+
+Without one, a recorder stands in: it notes the launches and the copies of a step without running them, and
+replays exactly those, with no other Python. That tests our book-keeping, not CUDA's rules for a capture.
+"""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import longstride as ls
+from longstride.backends import control, upload
+from longstride.backends.triton import kernels
+from tests.support import (
+    HAS_GPU,
+    assert_same,
+    build,
+    device_of,
+    every_optimizer,
+    give_gradients,
+    params_of,
+    run,
+    snapshot,
+    tensors,
+)
+
+SCHEDULE = ls.schedules.warmup(ls.schedules.cosine(0.05, 0.01, steps=12), steps=4, start=0.01)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.work, self.unrecorded = [], []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.overloadpacket.__name__
+        if name == "copy_":
+            self.work.append(lambda: function(*args))
+            return args[0]
+        if not (function.is_view or "empty" in name or "record_function" in name):
+            self.unrecorded.append(name)
+        return function(*args, **kwargs or {})
+
+    def replay(self):
+        for work in self.work:
+            work()
+
+
+def capture(optimizer):
+    if HAS_GPU:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            optimizer.step()
+        return graph
+    recorder, launch = Recorder(), kernels.launch
+    with pytest.MonkeyPatch.context() as patch, recorder:
+        patch.setattr(upload, "is_capturing", lambda device: True)
+        patch.setattr(kernels, "launch", lambda *arguments: recorder.work.append(lambda: launch(*arguments)))
+        optimizer.step()
+    assert recorder.unrecorded == []
+    return recorder
+
+
+class Captured:
+    """An optimizer after one eager step and a capture, with gradients at new addresses for the capture."""
+
+    def __init__(self, name="LAMB", between=lambda optimizer: None, **changes):
+        self.optimizer = build(name, tensors([(5, 7), (3,)], backend="triton"), "triton", **changes)
+        self.params = run(self.optimizer, 1)
+        between(self.optimizer)
+        give_gradients(self.params, 0)
+        self.grads, self.group = [param.grad for param in self.params], lambda: self.optimizer.param_groups[0]
+        self.graph = capture(self.optimizer)
+
+    def replay(self, steps, *, first=1):
+        for step in range(first, first + steps):
+            give_gradients(self.params, step)
+            for static, param in zip(self.grads, self.params, strict=True):
+                static.copy_(param.grad)
+            self.graph.replay()
+        return self.params
+
+
+def eager(name="LAMB", **changes):
+    return build(name, tensors([(5, 7), (3,)], backend="triton"), "triton", **changes)
+
+
+@every_optimizer
+def test_twenty_replays_under_a_schedule_equal_eager_steps(name):
+    captured, reference = Captured(name, lr=SCHEDULE), eager(name, lr=SCHEDULE)
+    assert_same(captured.replay(20), run(reference, 21))
+    assert (captured.optimizer.applied_updates, captured.group()["lr"].item()) == (21, SCHEDULE(21))
+    assert captured.optimizer.state_dict()["param_groups"] == reference.state_dict()["param_groups"]
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_replays_follow_a_scheduler_that_writes_a_number_or_a_tensor(as_tensor):
+    def rate():
+        return torch.tensor(0.05, device=device_of("triton")) if as_tensor else 0.05
+
+    schedulers = []
+
+    def attach(optimizer):
+        schedulers.append(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
+        schedulers[-1].step()
+
+    captured, reference = Captured(between=attach, lr=rate()), eager(lr=rate())
+    run(reference, 1)
+    attach(reference)
+    for step in range(1, 5):
+        assert_same(captured.replay(1, first=step), run(reference, 1, first=step))
+        for scheduler in schedulers:
+            scheduler.step()
+
+
+def test_a_changed_decay_or_clip_is_honoured_and_a_changed_switch_is_refused():
+    captured, reference = Captured(), eager()
+    run(reference, 1)
+    for group in (captured.group(), reference.param_groups[0]):
+        group["weight_decay"] = 0.5
+        group.update(max_grad_norm=0.1)
+    for key, value in [("decay_in_grad", True), ("max_grad_norm", None), ("lr", torch.ones(()))]:
+        with pytest.raises(RuntimeError, match="CUDA graph has captured"):
+            captured.group()[key] = value
+    assert_same(captured.replay(2), run(reference, 2, first=1))
+
+
+def test_eager_steps_and_copies_go_on_between_replays():
+    captured = Captured(lr=SCHEDULE)
+    captured.replay(2)
+    run(captured.optimizer, 1, first=3)
+    captured.replay(1, first=4)
+    twin = copy.deepcopy(captured.optimizer)
+    assert_same(run(twin, 1, first=5), run(eager(lr=SCHEDULE), 6))
+    assert type(twin.param_groups[0]) is dict
+
+
+def test_past_the_end_of_the_table_nothing_moves_and_every_question_says_so(monkeypatch):
+    monkeypatch.setattr(control, "_LOOK_AHEAD", 4)
+    endless = ls.schedules.inverse_sqrt(0.05, timescale=2)
+    with pytest.warns(UserWarning, match="rates up to update 3 only"):
+        captured = Captured(lr=endless)
+    assert_same(captured.replay(5), run(eager(lr=endless), 4))
+    assert math.isnan(captured.group()["lr"])
+    with pytest.raises(RuntimeError, match="2 steps moved nothing"):
+        _ = captured.optimizer.applied_updates
+    with pytest.warns(UserWarning, match="2 steps moved nothing"):
+        captured.optimizer.state_dict()
+    with pytest.warns(UserWarning, match="2 steps moved nothing"):
+        run(captured.optimizer, 3, first=4)
+    assert_same(captured.params, run(eager(lr=endless), 7))
+
+
+def test_eager_steps_extend_the_table_for_as_long_as_the_run_goes(monkeypatch):
+    monkeypatch.setattr(control, "_LOOK_AHEAD", 4)
+    endless = ls.schedules.inverse_sqrt(0.05, timescale=2)
+    optimizer = eager("SGD", lr=endless, fused_grad_scaler=True)
+    optimizer.found_inf = torch.zeros((), device=device_of("triton"))
+    assert_same(run(optimizer, 11), run(eager("SGD", lr=endless), 11))
+    assert optimizer.param_groups[0]["lr"].item() == endless(11)
+
+
+def test_after_a_load_an_old_graph_is_retired_with_a_warning():
+    captured = Captured()
+    with pytest.warns(UserWarning, match="no longer move anything"):
+        captured.optimizer.load_state_dict(captured.optimizer.state_dict())
+    before = snapshot(captured.optimizer)
+    captured.replay(1)
+    assert snapshot(captured.optimizer) == before
+
+
+def test_a_capture_that_would_be_wrong_is_refused():
+    optimizer = eager()
+    give_gradients(params_of(optimizer), 0)
+    with pytest.raises(RuntimeError, match="run one step outside it"):
+        capture(optimizer)
+    params_of(optimizer)[1].grad = None
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="leave parameter 1 out for good"):
+        capture(optimizer)
+    with pytest.raises(RuntimeError, match="option that is a tensor"):
+        Captured(weight_decay=torch.tensor(0.1))

@@ -1,0 +1,204 @@
+"""Threads, forks, the cache on disk, and memory."""
+
+import json
+import multiprocessing
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import longstride as ls
+from longstride.backends import passes
+from longstride.backends.numba import compiler, threads, work
+from tests.support import assert_same, build, every_optimizer, give_gradients, params_of, run, tensors
+
+# One tensor that must be cut, several that are dealt whole, and many that are joined into tasks.
+SHAPES = [(700_001,), (50_000,), (40_000,), (33, 1000), *[(100,)] * 40]
+
+
+@pytest.fixture(autouse=True)
+def restore_threads():
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)
+
+
+def result(name, count, backend="numba", dtype=torch.float32):
+    torch.set_num_threads(count)
+    return run(build(name, tensors(SHAPES, dtype=dtype), backend, max_grad_norm=1.0), 2)
+
+
+@every_optimizer
+@pytest.mark.parametrize("backend", ["numba", "portable"])
+def test_any_number_of_threads_gives_the_same_bits(name, backend):
+    expected = result(name, 1, backend)
+    for count in (2, 3):
+        assert_same(result(name, count, backend), expected)
+
+
+def test_many_more_threads_than_cores_change_nothing_and_torch_keeps_its_setting():
+    expected, count = result("LAMB", 1, dtype=torch.bfloat16), 4 * os.cpu_count() + 1
+    assert_same(result("LAMB", count, dtype=torch.bfloat16), expected)
+    assert torch.get_num_threads() == count
+
+
+def test_the_step_follows_torchs_number_of_threads(monkeypatch):
+    counts, original = [], threads.run
+    monkeypatch.setattr(
+        threads, "run", lambda *arguments: (counts.append(arguments[-1]), original(*arguments))
+    )
+    optimizer = build("SGD", tensors(SHAPES))
+    for count in (3, 1, 2):
+        torch.set_num_threads(count)
+        counts.clear()
+        run(optimizer, 1)
+        assert max(counts) == count
+
+
+def test_without_openmp_a_pool_of_threads_gives_the_same_bits(monkeypatch):
+    expected = result("LAMB", 1)
+    monkeypatch.setattr(threads, "_openmp", lambda: None)
+    assert_same(result("LAMB", 3), expected)
+
+
+@pytest.mark.parametrize("count", [1, 2, 64])
+@pytest.mark.parametrize("actions", [work.COUNT + work.UPDATE, work.MEASURE + work.SUM, 15])
+def test_the_tasks_do_each_action_to_each_element_once(actions, count):
+    sizes = np.array([0, 1, 10**7 + 3, 5000, 2**31 + 5])
+    covered = {action: np.zeros(len(sizes), dtype=np.int64) for action in (1, 2, 4, 8)}
+    for phase in work.divide(sizes, actions, count):
+        assert (phase.tasks[0], phase.tasks[-1]) == (0, len(phase.items))
+        for tensor, start, stop, done in phase.items:
+            for action in covered:
+                covered[action][tensor] += bool(done & action) * (
+                    1 if action in (work.COUNT, work.SUM) else stop - start
+                )
+    for action, amounts in covered.items():
+        expected = np.ones_like(sizes) if action in (work.COUNT, work.SUM) else sizes
+        assert amounts.tolist() == (expected * bool(actions & action)).tolist()
+
+
+def test_two_callers_at_once_get_what_each_would_alone():
+    def job(name):
+        torch.set_num_threads(2)
+        params = run(build(name, tensors(SHAPES)), 8)
+        return [*params, ls.ops.multi_sum_sq(params)]
+
+    names = ["LAMB", "LARS", "LAMB"]
+    with ThreadPoolExecutor(3) as pool:
+        together = list(pool.map(job, names))
+    for name, params in zip(names, together, strict=True):
+        assert_same(params, job(name))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_steps_on_several_threads_after_its_parent_has():
+    torch.set_num_threads(2)
+    optimizer = build("LAMB", tensors(SHAPES))
+    first = run(optimizer, 1)[0]
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe()
+
+    def child():
+        optimizer.step()
+        sender.send(first[-100:].tolist())
+
+    process = context.Process(target=child, daemon=True)
+    process.start()
+    optimizer.step()
+    assert receiver.poll(300), "the child hung or died"
+    assert receiver.recv() == first[-100:].tolist()
+    process.join()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
+def test_the_loops_use_vector_instructions_in_the_elements_precision(monkeypatch):
+    optimizer = build("LAMB", tensors())
+    run(optimizer, 1)
+    (batch,) = optimizer._stepper.last.roster.plan.batches
+    compiled = []
+    monkeypatch.setattr(compiler, "_functions", {})
+    original = compiler.numba.cfunc
+
+    def uncached(signature, **options):
+        return lambda function: compiled.append(original(signature)(function)) or compiled[-1]
+
+    monkeypatch.setattr(compiler.numba, "cfunc", uncached)
+    compiler.compiled_pass.__wrapped__(batch.variant, passes.measure)
+    assembly = compiled[0]._library.get_asm_str()
+    assert re.search(r"sqrtps\s", assembly)
+    assert re.search(r"divps\s", assembly)
+    assert not re.search(r"cvtps2pd\s+%\w+, %[yz]mm", assembly)
+
+
+STEP = """
+import json, warnings, torch, longstride as ls
+weight = torch.ones(3)
+weight.grad = torch.ones(3)
+optimizer = ls.SGD([weight], 0.25, backend="numba")
+with warnings.catch_warnings(record=True) as caught:
+    optimizer.step()
+from longstride.backends.numba import compiler
+hits = [function.cache_hits for function in compiler._functions.values()]
+print(json.dumps([weight.tolist(), hits, [str(warning.message)[:28] for warning in caught]]))
+"""
+
+
+def step_in_a_new_process(**environment):
+    kept = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
+    done = subprocess.run(
+        [sys.executable, "-c", STEP], env=kept | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    weights, hits, warned = json.loads(done.stdout)
+    assert weights == [0.75] * 3
+    return hits, warned
+
+
+def test_a_read_only_install_caches_in_the_users_folder_or_works_without_a_cache(tmp_path):
+    package = shutil.copytree(
+        Path(ls.__file__).parent, tmp_path / "longstride", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    # Permissions do not stop root, but a file in the place of a folder does.
+    for blocked in (package / "backends" / "numba" / "__pycache__", tmp_path / "nowhere"):
+        blocked.touch()
+    home = {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache"), "HOME": str(tmp_path)}
+    assert step_in_a_new_process(**home) == ([0, 0, 0], [])
+    assert step_in_a_new_process(**home) == ([1, 1, 1], [])
+
+    uncached = ([0, 0, 0], ["Numba's cache cannot be used"])
+    for cached in (tmp_path / "cache").rglob("*.nbc"):
+        cached.write_bytes(cached.read_bytes()[:100])
+    assert step_in_a_new_process(**home)[0] == uncached[0]
+    nowhere = str(tmp_path / "nowhere")
+    assert step_in_a_new_process(**home | {"XDG_CACHE_HOME": nowhere, "HOME": nowhere}) == uncached
+
+
+@every_optimizer
+@pytest.mark.parametrize("backend", ["numba", "portable"])
+def test_a_step_needs_less_memory_than_the_largest_tensor(name, backend):
+    optimizer = build(name, tensors([(1000, 600)] * 3), backend, max_grad_norm=1.0)
+    run(optimizer, 1)
+    give_gradients(params_of(optimizer), 1)
+    optimizer._stepper.forget()
+    tracemalloc.start()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        before, _ = tracemalloc.get_traced_memory()
+        tracemalloc.reset_peak()
+        optimizer.step()
+        python_peak = tracemalloc.get_traced_memory()[1] - before
+    tracemalloc.stop()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    torch_peak = np.cumsum(
+        [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    ).max()
+    assert 0 < torch_peak + python_peak <= 1000 * 600 * 4

@@ -1,0 +1,258 @@
+"""Launches, reads to the host, compilation for real GPUs, and the trial that `auto` gives each kernel."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+import longstride as ls
+from longstride.backends import choice, passes
+from longstride.backends.triton import kernels, source, trial
+from tests.support import (
+    assert_near,
+    build,
+    device_of,
+    every_optimizer,
+    give_gradients,
+    params_of,
+    run,
+    tensors,
+)
+
+DEVICE = device_of("triton")
+SCHEDULE = ls.schedules.linear(0.1, 0.0, steps=10)
+
+
+class Watch(TorchFunctionMode):
+    """Notes the launches of our kernels, and of torch's, and fails on a read to the host."""
+
+    READS = frozenset(
+        [
+            "item",
+            "tolist",
+            "numpy",
+            "cpu",
+            "__bool__",
+            "__float__",
+            "__int__",
+            "__index__",
+            "__array__",
+            "nonzero",
+        ]
+    )
+    FREE = frozenset(
+        [
+            "__get__",
+            "__len__",
+            "data_ptr",
+            "numel",
+            "size",
+            "stride",
+            "dim",
+            "is_contiguous",
+            "is_floating_point",
+            "__hash__",
+            "__getitem__",
+            "__eq__",
+            "to",
+            "pin_memory",
+            "new_empty",
+            "empty",
+            "empty_like",
+            "unbind",
+            "_set_grad_enabled",
+            "is_complex",
+            "is_neg",
+        ]
+    )
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.launches, self.inside, launch = [], False, kernels.launch
+
+        def noted(kernel, *arguments):
+            self.launches.append(kernel.__name__)
+            self.inside = True
+            launch(kernel, *arguments)
+            self.inside = False
+
+        monkeypatch.setattr(kernels, "launch", noted)
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = function.__name__
+        if not self.inside:
+            assert name not in self.READS, f"{name} reads to the host"
+            if name not in self.FREE and "record_function" not in name:
+                self.launches.append(f"torch.{name}")
+        return function(*args, **kwargs or {})
+
+
+def test_the_watch_catches_a_read_and_a_torch_operation(monkeypatch):
+    one = torch.ones(())
+    with Watch(monkeypatch) as watch:
+        one.sqrt()
+        with pytest.raises(AssertionError, match="reads to the host"):
+            float(one)
+    assert watch.launches == ["torch.sqrt"]
+
+
+@every_optimizer
+@pytest.mark.parametrize("count", [3, 30])
+def test_at_most_six_launches_at_any_size_and_no_read_to_the_host(name, count, monkeypatch):
+    params = tensors([(9000,), *[(5,)] * (count - 1)], backend="triton")
+    differing = {
+        "weight_decay": 0.0,
+        "adapt": False,
+        "clip_grad_value": 1.0,
+        "lr": torch.tensor(0.1, device=DEVICE),
+    }
+    groups = [{"params": params[:2]}, {"params": params[2:], **differing}]
+    optimizer = build(name, groups, "triton", lr=SCHEDULE, max_grad_norm=1.0, fused_grad_scaler=True)
+    optimizer.found_inf, optimizer.grad_scale = torch.zeros((), device=DEVICE), torch.ones((), device=DEVICE)
+    give_gradients(params, 0)
+    with Watch(monkeypatch) as watch:
+        optimizer.step()
+    give_gradients(params, 1)
+    watch.launches.clear()
+    with watch:
+        optimizer.step()
+    measuring = ["measure", "add_up"] if name in ("LARS", "LARC", "LAMB") else []
+    assert watch.launches == ["grad_squares", "tick", "count_step", *measuring, "update"]
+
+
+def test_the_ops_read_nothing_to_the_host_and_their_launches_do_not_grow(monkeypatch):
+    watch, counts = Watch(monkeypatch), []
+    for count in (2, 12):
+        params = tensors([(5,)] * count, backend="triton")
+        give_gradients(params, 0)
+        grads, ones = [param.grad for param in params], torch.ones(count, device=DEVICE)
+        for _ in range(2):
+            watch.launches.clear()
+            with watch:
+                sums = ls.ops.multi_sum_sq(grads, backend="triton")
+                rates = ls.ops.multi_lars(ones, sums, sums, ones, backend="triton")
+                ls.ops.multi_sgd_(params, grads, rates, ones, backend="triton")
+                ls.ops.clip_grad_norm_(params, 1.0, backend="triton")
+        counts.append(len(watch.launches))
+    assert counts[0] == counts[1]
+
+
+def test_every_kernel_compiles_for_sm_80_and_sm_90_with_128_bit_accesses_and_no_atomics():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.backends.compile_ahead", "80", "90"]
+    done = subprocess.run(
+        command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    compiled = json.loads(done.stdout)
+    names = {"tick", "count_step", "add_up", "grad_squares", "measure", "update"}
+    assert {(kernel["name"], kernel["capability"]) for kernel in compiled} == {
+        (n, c) for n in names for c in (80, 90)
+    }
+    for kernel in compiled:
+        assert kernel["binary_bytes"] > 0
+        assert kernel["atomics"] == 0
+        assert (
+            kernel["wide_loads"]
+            >= kernel["source_loads"]
+            >= (kernel["name"] in ("grad_squares", "measure", "update"))
+        )
+        assert kernel["wide_stores"] >= kernel["source_stores"] >= (kernel["name"] == "update")
+
+
+@pytest.fixture
+def auto_means_triton(monkeypatch):
+    monkeypatch.setitem(choice._FUSED, DEVICE, "triton")
+    monkeypatch.setattr(trial, "_faults", {})
+    trial._control_fault.cache_clear()
+    yield
+    trial._control_fault.cache_clear()
+
+
+@every_optimizer
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.filterwarnings("error")
+def test_sound_kernels_pass_their_trial_which_draws_no_random_numbers(name, dtype, auto_means_triton):
+    optimizer, before = build(name, tensors(backend="triton", dtype=dtype)), torch.get_rng_state()
+    run(optimizer, 1)
+    assert optimizer.backends_used == ("triton",)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def wrong_update(monkeypatch):
+    def kernel(variant, run_pass):
+        text = source._Writer(variant, run_pass).source()
+        return source._define(
+            run_pass.__name__, text.replace(" - v", " + v") if run_pass is passes.update else text
+        )
+
+    monkeypatch.setattr(source, "kernel", kernel)
+
+
+def no_compiler(monkeypatch):
+    def launch(*arguments):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(kernels, "launch", launch)
+
+
+def dead_tick(monkeypatch):
+    launch = kernels.launch
+    monkeypatch.setattr(
+        kernels, "launch", lambda kernel, *rest: kernel is kernels.tick or launch(kernel, *rest)
+    )
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason", "used"),
+    [
+        (wrong_update, "disagreed", "portable"),
+        (no_compiler, "C compiler", "portable"),
+        (dead_tick, "disagreed", "triton"),
+    ],
+)
+def test_auto_warns_once_and_gets_the_right_values_past_a_bad_kernel(
+    spoil, reason, used, auto_means_triton, monkeypatch
+):
+    spoil(monkeypatch)
+    optimizer = build("LAMB", tensors(backend="triton"), lr=SCHEDULE)
+    with pytest.warns(UserWarning, match=f"slower 'portable'.*{reason}") as caught:
+        run(optimizer, 3)
+    assert (len(caught), optimizer.backends_used) == (1, (used,))
+    assert_near(params_of(optimizer), run(build("LAMB", tensors(), "portable", lr=SCHEDULE), 3), 5e-6)
+
+
+def test_triton_when_named_refuses_the_cpu_outside_its_interpreter(monkeypatch):
+    monkeypatch.setattr(kernels, "INTERPRETED", False)
+    with pytest.raises(ValueError, match="need a CUDA device"):
+        run(build("SGD", tensors(), "triton"), 1)
+
+
+@pytest.mark.gpu
+@every_optimizer
+def test_no_step_waits_for_the_gpu_not_even_the_first(name):
+    params = tensors(backend="triton")
+    optimizer = build(name, params, lr=ls.schedules.warmup(SCHEDULE, steps=2), fused_grad_scaler=True)
+    scaler = torch.amp.GradScaler("cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(4):
+            scaler.scale(sum(param.square().sum() for param in params)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (optimizer.backends_used, optimizer.applied_updates) == (("triton",), 4)
+
+
+@pytest.mark.gpu
+def test_one_optimizer_spans_the_cpu_and_a_gpu():
+    optimizer = build("LAMB", [*tensors(backend="triton"), *tensors(seed=1)])
+    assert_near(run(optimizer, 3), run(build("LAMB", [*tensors(), *tensors(seed=1)]), 3), 5e-6)
+    assert optimizer.backends_used == ("numba", "triton")

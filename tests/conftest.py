@@ -1,0 +1,38 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+if not torch.cuda.is_available():
+    # Read when Triton is first imported: its kernels then run on CPU tensors.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("big") and not os.environ.get("LONGSTRIDE_TEST_BIG"):
+        pytest.skip("needs about 20 GB of memory: run `make test-big`")
+
+
+@pytest.fixture
+def longstride(capsys, tmp_path, monkeypatch):
+    """Run the command in this process, from an empty folder, and return what it printed."""
+    from longstride import cli
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as exit:
+            cli.run(list(map(str, arguments)))
+        printed = capsys.readouterr()
+        assert exit.value.code == status, printed
+        return printed.err if status else printed.out
+
+    return run

@@ -1,0 +1,80 @@
+import pytest
+import timm
+import torch
+import transformers
+from torch import nn
+
+import longstride as ls
+from tests.support import run
+
+
+def small_model():
+    model = nn.ModuleDict(
+        {
+            "embed": nn.Embedding(5, 4),
+            "attend": nn.MultiheadAttention(4, 2),
+            "bn": nn.BatchNorm1d(4),
+            "head": nn.Linear(4, 5),
+        }
+    )
+    model["head"].weight = model["embed"].weight
+    return model
+
+
+def names(groups, **options):
+    matching = [group for group in groups if all(group.get(key) == value for key, value in options.items())]
+    return {name for group in matching for name in group["param_names"]}
+
+
+def test_biases_and_norms_are_exempt_and_a_tied_weight_appears_once():
+    model = small_model()
+    groups = ls.param_groups(model)
+    assert names(groups, weight_decay=None, adapt=None) == {
+        "embed.weight",
+        "attend.in_proj_weight",
+        "attend.out_proj.weight",
+    }
+    exempt = {"attend.in_proj_bias", "attend.out_proj.bias", "bn.weight", "bn.bias", "head.bias"}
+    assert names(groups, weight_decay=0.0, adapt=False) == exempt
+    for library in (ls, torch.optim):
+        assert len(run(library.AdamW(ls.param_groups(model)), 1)) == len(list(model.parameters()))
+
+
+def test_filters_take_kinds_patterns_and_functions_and_are_independent():
+    wrapped = nn.ModuleDict({"module": small_model()})
+    groups = ls.param_groups(
+        wrapped, no_decay=["embedding", "bn.*"], no_adapt=lambda name, param: "head" in name
+    )
+    assert names(groups, weight_decay=0.0) == {"module.embed.weight", "module.bn.weight", "module.bn.bias"}
+    assert names(groups, adapt=False) == {"module.head.bias"}
+    assert len(ls.param_groups(wrapped, no_decay=(), no_adapt=None)) == 1
+    assert names(ls.param_groups(wrapped, no_decay="head.weight"), weight_decay=0.0) == {
+        "module.embed.weight"
+    }
+
+
+def test_a_models_own_no_weight_decay_is_honoured_inside_a_wrapper():
+    vit = timm.models.VisionTransformer(img_size=8, patch_size=4, embed_dim=8, depth=1, num_heads=2)
+    groups = ls.param_groups(nn.Sequential(vit))
+    assert names(groups, weight_decay=0.0, adapt=None) == {"0.cls_token", "0.pos_embed"}
+
+
+def test_other_libraries_norm_layers_are_recognised():
+    config = transformers.LlamaConfig(
+        vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+    )
+    exempt = names(ls.param_groups(transformers.LlamaModel(config)), adapt=False)
+    assert exempt == {
+        "norm.weight",
+        "layers.0.input_layernorm.weight",
+        "layers.0.post_attention_layernorm.weight",
+    }
+
+
+def test_a_misspelt_filter_is_named():
+    with pytest.raises(ValueError, match=r"no_decay 'biases'.*Did you mean 'bias'"):
+        ls.param_groups(small_model(), no_decay=["biases"])
+    with pytest.warns(UserWarning, match="matches no parameter"):
+        ls.param_groups(small_model(), no_adapt=["*.gamma"])
+    with pytest.raises(TypeError, match="not generator"):
+        ls.param_groups(small_model().parameters())

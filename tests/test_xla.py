@@ -1,0 +1,70 @@
+"""The portable back end on the real torch-xla, on its CPU device. `make test-xla` runs these."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import longstride as ls
+from tests.support import RECIPES, assert_near, build, every_optimizer, give_gradients, tensors
+
+torch_xla = pytest.importorskip("torch_xla", reason="needs torch-xla: run `make test-xla`")
+metrics = pytest.importorskip("torch_xla.debug.metrics")
+
+pytestmark = pytest.mark.xla
+
+
+def compilations():
+    return (metrics.metric_data("CompileTime") or [0])[0]
+
+
+@every_optimizer
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("scaled", [False, True], ids=["plain", "fused scaler"])
+def test_results_equal_the_cpus_and_compilation_stops_after_the_third_step(name, dtype, scaled):
+    # The rate passes through 0, 1 and the same value twice, each of which can change a traced graph.
+    peak = RECIPES[name]["lr"]
+    schedule = ls.schedules.piecewise([(0, 0.0), (3, peak), (5, peak), (7, 0.0), (8, 1.0), (9, peak)])
+    on_cpu = tensors(dtype=dtype)
+    on_xla = [param.detach().to(torch_xla.device()).requires_grad_() for param in on_cpu]
+
+    def make(params):
+        groups = [{"params": params[:1]}, {"params": params[1:], "weight_decay": 0.0}]
+        return build(name, groups, lr=schedule, max_grad_norm=1.0, fused_grad_scaler=scaled)
+
+    reference, optimizer, counts = make(on_cpu), make(on_xla), []
+    torch_xla.sync()
+    metrics.clear_all()
+    for step in range(10):
+        give_gradients(on_cpu, step)
+        for param, source in zip(on_xla, on_cpu, strict=True):
+            param.grad = source.grad.to(param.device)
+        if scaled:
+            reference.found_inf = torch.tensor([float(step == 4)])
+            optimizer.found_inf = torch.tensor([float(step == 4), 0.0]).to(on_xla[0].device).sum()
+        reference.step()
+        optimizer.step()
+        torch_xla.sync()
+        counts.append(compilations())
+    assert counts[2:] == [counts[2]] * 8
+    assert metrics.metric_data("TransferFromDeviceTime") is None
+    assert [counter for counter in metrics.counter_names() if counter.startswith("aten::")] == []
+    assert (optimizer.backends_used, optimizer.applied_updates) == (("portable",), 10 - scaled)
+    assert_near(on_xla, on_cpu, 1e-5 if dtype == torch.float32 else 1e-2)
+    for key, stats in reference.stats().items():
+        assert optimizer.stats()[key] == (pytest.approx(stats, rel=1e-4) if stats.trust_ratio else stats)
+
+
+def test_the_trainer_runs_there_and_ends_where_the_cpu_does(tmp_path):
+    results = {}
+    for device in ("cpu", "xla"):
+        options = ["--out", tmp_path / device, "--set", f"device={device}", "--set", "epochs=3"]
+        done = subprocess.run(
+            [sys.executable, "-m", "longstride", "train", "digits", *options], capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        results[device] = json.loads((tmp_path / device / "result.json").read_text())
+    assert (results["xla"]["backend"], results["xla"]["steps"]) == ("portable", results["cpu"]["steps"])
+    assert results["xla"]["loss"] == pytest.approx(results["cpu"]["loss"], abs=1e-3)

@@ -1,0 +1,142 @@
+"""Small recipes, and ways to run them in this process or in real ones."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import tomli_w
+import torch
+
+from longstride.train.main import train
+from longstride.train.recipe_file import validate
+
+ROOT = Path(__file__).parents[2]
+OWN = "tests.train.own"
+
+
+def table(**changes):
+    """A recipe of 12 updates, 4 to an epoch, whose last batch is short."""
+    return {
+        "epochs": 3,
+        "batch_size": 12,
+        "device": "cpu",
+        "log_every": 1,
+        "data": {"name": f"{OWN}:points"},
+        "model": {"name": f"{OWN}:net"},
+        "optimizer": {"name": "lamb", "lr": 0.05, "weight_decay": 0.01},
+        "schedule": {"name": "linear", "warmup": "25%"},
+    } | changes
+
+
+def random_table(**changes):
+    """The same with every source of randomness and state: augmentation, dropout, batch norm, averaging."""
+    return table(
+        data={"name": f"{OWN}:noisy_points", "train": 44},
+        model={"name": f"{OWN}:net", "batch_norm": True, "dropout": 0.2},
+        loss={"name": f"{OWN}:troubled_loss"},
+        weight_average=0.9,
+        micro_batch_size=6,
+    ) | changes  # fmt: skip
+
+
+def run(out, recipe):
+    return train(validate(recipe, "test"), out, show_progress=False)
+
+
+def write_recipe(path, recipe):
+    path.write_text(tomli_w.dumps(recipe))
+    return path
+
+
+def result(out):
+    return json.loads((out / "result.json").read_text())
+
+
+def logged(out, key):
+    """Map each step that logged `key` to its value, checking that none logged it twice."""
+    records = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    pairs = [(record["step"], record[key]) for record in records if key in record]
+    assert len(dict(pairs)) == len(pairs)
+    return dict(pairs)
+
+
+def weights(out):
+    return torch.load(out / "weights.pt", weights_only=True)
+
+
+def checkpoints(out):
+    return sorted(path.name for path in (out / "checkpoints").iterdir())
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=tolerance)
+
+
+def start(*arguments, cwd=ROOT, **environment):
+    """Start Python in a session of its own, so that a test can signal all of its processes."""
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": paths} | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process, status=0):
+    """Wait for a process, and for all that share its output, and return that output."""
+    try:
+        output, _ = process.communicate(timeout=600)
+    except BaseException:
+        os.killpg(process.pid, 9)
+        raise
+    assert status is None or process.returncode == status, output
+    return output
+
+
+def command(*arguments, status=0, **options):
+    return finish(start("-m", "longstride", *arguments, **options), status)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun_node(node, nodes, ranks, port, *arguments, **options):
+    flags = f"--nnodes {nodes} --node-rank {node} --nproc-per-node {ranks} --master-port {port}"
+    addresses = "--master-addr 127.0.0.1 --local-addr 127.0.0.1"
+    return start("-m", "torch.distributed.run", *flags.split(), *addresses.split(), *arguments, **options)
+
+
+def run_on_ranks(ranks, folder, jobs):
+    """Train several recipes on one set of ranks, since starting them takes longer than the training.
+
+    `jobs` lists `(name, recipe)`. A name that comes again resumes. See ranks.py.
+    """
+    folder.mkdir(exist_ok=True)
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    port = str(free_port())
+    shared = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "MASTER_PORT": port}
+    shared["MASTER_ADDR"] = "127.0.0.1"
+    processes = [
+        start("-m", "tests.train.ranks", folder, RANK=str(rank), LOCAL_RANK=str(rank), **shared)
+        for rank in range(ranks)
+    ]
+    try:
+        return [finish(process) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def seen_by_rank(folder, name, rank):
+    """What one rank saw of a job: its `error`, its gradient `reductions` and a `digest` of its weights."""
+    return json.loads((folder / f"{name}.rank{rank}.json").read_text())

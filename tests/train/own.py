@@ -1,0 +1,116 @@
+"""A user's own models, data, losses and metrics, which recipes name as `tests.train.own:function`."""
+
+import os
+import random
+import signal
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+RANK = int(os.environ.get("RANK", 0))
+
+
+def _points(count, seed):
+    generator = torch.Generator().manual_seed(seed)
+    inputs = torch.randn(count, 6, generator=generator)
+    return TensorDataset(inputs, inputs[:, :3].argmax(1))
+
+
+def points(train=40, test=21):
+    return _points(train, 0), _points(test, 1)
+
+
+def regression():
+    pairs = (split.tensors[0] for split in points())
+    return tuple(TensorDataset(inputs, inputs.sum(1)) for inputs in pairs)
+
+
+class Noisy:
+    """Augments with all three of the generators that people use."""
+
+    def __init__(self, examples):
+        self.examples = examples
+
+    def __len__(self):
+        return len(self.examples)
+
+    def __getitem__(self, index):
+        inputs, target = self.examples[index]
+        return inputs + 0.1 * (torch.randn(6) + np.random.randn() + random.random()), target
+
+
+def noisy_points(train=40, test=21):
+    train_set, test_set = points(train, test)
+    return Noisy(train_set), test_set
+
+
+def net(batch_norm=False, dropout=0.0, outputs=3, width=16):
+    norm = nn.BatchNorm1d(width) if batch_norm else nn.Identity()
+    first = nn.Linear(6, width, bias=not batch_norm)
+    return nn.Sequential(first, norm, nn.Tanh(), nn.Dropout(dropout), nn.Linear(width, outputs))
+
+
+def timm_net():
+    """Its batch norm has four dimensions and an activation inside it."""
+    from timm.layers import BatchNormAct2d
+
+    images = nn.Unflatten(1, (4, 2, 2))
+    return nn.Sequential(nn.Linear(6, 16), images, BatchNormAct2d(4), nn.Flatten(), nn.Linear(16, 3))
+
+
+class Blocks(nn.Module):
+    """Large enough that FSDP2 shards its blocks apart, with a tied weight and one that is never used."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(6, 320)
+        self.blocks = nn.ModuleList(nn.Linear(320, 320) for _ in range(3))
+        self.blocks[2].weight = self.blocks[1].weight
+        self.unused = nn.Parameter(torch.ones(5))
+        self.last = nn.Linear(320, 3)
+
+    def forward(self, inputs):
+        hidden = self.first(inputs)
+        for block in self.blocks:
+            # A Linear layer's output for three dimensions is a view, and this changes it in place.
+            hidden = hidden + block(hidden.unsqueeze(1)).tanh_().squeeze(1)
+        return self.last(hidden)
+
+
+def absolute_error(predicted, wanted, scale=1.0):
+    return scale * (predicted.squeeze(1) - wanted).abs().mean()
+
+
+def confidence(outputs, targets):
+    return outputs.softmax(1).amax(1)
+
+
+calls = 0
+
+
+def troubled_loss(outputs, targets):
+    """Cross-entropy that, at the training pass named by TROUBLE="kind rank pass", has an accident."""
+    global calls
+    loss = nn.functional.cross_entropy(outputs, targets)
+    kind, rank, at = os.environ.get("TROUBLE", "none 0 0").split()
+    if not outputs.requires_grad or int(rank) != RANK:
+        return loss
+    calls += 1
+    if calls != int(at):
+        return loss
+    if kind == "nan":
+        return loss * float("nan")
+    if kind == "overflow":  # A finite loss with gradients that are not.
+        outputs.register_hook(lambda grad: grad * float("inf"))
+    elif kind == "raise":
+        raise RuntimeError("the user's code broke")
+    elif kind == "full":
+        (Path(os.environ["FULL_FILE"])).symlink_to("/dev/full")
+    elif kind == "launcher":
+        os.kill(os.getppid(), signal.SIGTERM)
+    else:
+        os.kill(os.getpid(), getattr(signal, kind))
+    return loss

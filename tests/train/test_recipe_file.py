@@ -1,0 +1,169 @@
+import pytest
+
+from longstride.train.errors import TrainingError
+from longstride.train.recipe import Recipe
+from longstride.train.recipe_file import bundled, differences, load_recipe, to_toml
+from tests.train.helpers import ROOT
+
+TEXT = """\
+epochs = 15  # café
+batch_size = 4096
+
+[data]
+name = "fashion-mnist"
+
+[model]
+name = "lenet"
+
+[optimizer]
+name = "lamb"
+lr = 1e-3
+betas = [0.9, 0.99]
+bias_correction = false
+
+[schedule]
+name = "linear"
+warmup = "25%"
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, *overrides):
+        path = tmp_path / "recipe.toml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_recipe(path, overrides)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.encode("cp1252"),
+        TEXT.replace("\n", "\r\n"),
+        TEXT.replace("\n", "\r"),
+        TEXT.replace("1e-3", '"1e-3"'),
+        TEXT.replace("1e-3", '" 0.001 "'),
+        TEXT.replace("4096", '"4096"'),
+        TEXT.replace("4096", "4096.0"),
+        TEXT.replace("0.99]", '"0.99"]'),
+        TEXT.replace("false", '"False"'),
+        TEXT.replace('"lamb"', '"LAMB"').replace('"lenet"', '"LeNet "'),
+        'model = "lenet"\n' + TEXT.replace('[model]\nname = "lenet"', ""),
+    ],
+    ids=lambda content: "",
+)
+def test_recipes_as_people_save_and_type_them_are_the_same_recipe(load, content):
+    assert load(content) == load(TEXT)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("epochs", "epoch", "Unknown recipe key 'epoch'. Did you mean 'epochs'"),
+        ("epochs = 15", "lr = 1\nepochs = 15", r"belongs in a table: optimizer\.lr"),
+        ("epochs = 15", "", "either epochs or steps"),
+        ("epochs = 15", "epochs = 1\nsteps = 1", "either epochs or steps"),
+        ("epochs = 15", "epochs = nan", "epochs is nan"),
+        ("epochs = 15", 'epochs = 1\nstrategy = "fsdb"', "Did you mean 'fsdp'"),
+        ("epochs = 15", "epochs = 1\ntarget_accuracy = 97", "target_accuracy is 97"),
+        ("epochs = 15", "epochs = 1\neval_every = 0.5", "eval_every is 0.5, but must be a whole number"),
+        ("epochs = 15", 'epochs = 1\nlr_scaling = "linear"', "reference_batch_size and lr_scaling"),
+        ("batch_size = 4096", "", "batch_size is missing"),
+        ("4096", "0", "batch_size is 0, but must be greater"),
+        ("4096", "true", "batch_size is True"),
+        ("4096", "4.096", "batch_size is 4.096"),
+        ("4096", '"4,096"', "batch_size is '4,096'"),
+        ("4096", "4,096", "line 2.*batch_size = 4,096.*no commas"),
+        ("1e-3", '"0,001"', r"optimizer\.lr is '0,001'"),
+        ("1e-3", "-1", r"optimizer\.lr is -1"),
+        ('"lamb"', "lamb", "name = lamb.*need quotes"),
+        ('"lamb"', "“lamb”", "straight quotes"),
+        ('"25%"', "25%", "warmup = 25%.*need quotes"),
+        ("false", "False", "lower case"),
+        ("lr = 1e-3", "lr = 1e-3\nlr = 1", "line 13"),
+    ],
+)
+def test_a_faulty_recipe_gets_a_message_that_names_the_key(load, old, new, message):
+    with pytest.raises(TrainingError, match=message):
+        load(TEXT.replace(old, new))
+
+
+def test_a_value_in_a_legacy_encoding_is_refused_and_not_mangled(load):
+    with pytest.raises(TrainingError, match=r"data\.path has characters that are not UTF-8"):
+        load(TEXT.replace("[model]", 'path = "données"\n[model]').encode("cp1252"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("# " + "x" * 70_000, "larger than 64 KiB"),
+        ("a = " + "[" * 30_000 + "]" * 30_000, "nested more than 16"),
+        ("a = " + "{b = " * 17 + "1" + "}" * 17, "nested more than 16"),
+        ("a." * 30_000 + "a = 1", "nested more than 16"),
+        ("[" + '"a".' * 10_000 + "a]", "nested more than 16"),
+        ("epochs = " + "9" * 60_000, "not valid TOML"),
+        (b"PK\x03\x04\0\0", "not a text file"),
+    ],
+    ids=lambda value: "",
+)
+def test_recipes_past_the_limits_are_refused(load, content, message):
+    with pytest.raises(TrainingError, match=message):
+        load(content)
+
+
+def test_brackets_and_dots_in_comments_and_strings_are_not_nesting(load):
+    noise = "[{." * 40
+    assert load(f'# {noise}\ndescription = "{noise}"\n{TEXT}').description == noise
+
+
+def test_set_takes_dotted_keys_and_toml_or_bare_values(load):
+    overrides = "optimizer.lr=.5", "optimizer.betas=[0.5, 0.6]", "schedule.warmup=2 epochs", "steps=7"
+    recipe = load(TEXT, *overrides, "loss.label_smoothing=0.1", "eval_every=none", "precision=BF16")
+    assert (recipe.optimizer.lr, recipe.optimizer.options["betas"]) == (0.5, [0.5, 0.6])
+    assert recipe.schedule.options["warmup"] == "2 epochs"
+    assert (recipe.steps, recipe.epochs, recipe.eval_every, recipe.precision) == (7, None, None, "bfloat16")
+    assert (recipe.loss.name, recipe.loss.options) == ("cross-entropy", {"label_smoothing": 0.1})
+
+
+@pytest.mark.parametrize(
+    "override", ["epochs", "=1", "epochs=", "a..b=1", "epochs.x=1", "optimizer.betas=[1,"]
+)
+def test_a_malformed_override_is_refused(load, override):
+    with pytest.raises(TrainingError, match="--set"):
+        load(TEXT, override)
+
+
+def test_options_of_a_users_function_are_passed_as_written(load):
+    recipe = load(TEXT, "model.name=mine:Net", 'model.version="1.10"')
+    assert (recipe.model.name, recipe.model.options) == ("mine:Net", {"version": "1.10"})
+
+
+@pytest.mark.parametrize("name", bundled())
+def test_a_resolved_recipe_reads_back_as_itself(load, name):
+    recipe = load_recipe(name, ["optimizer.max_grad_norm=none", "eval_every=none"])
+    assert load(to_toml(recipe)) == recipe
+
+
+def test_differences_give_both_values_of_each_key(load):
+    found = differences(load(TEXT), load(TEXT, "optimizer.eps=0.1", "seed=3", "eval_every=1 epoch"))
+    assert list(found.values()) == ["seed was 0 and is now 3", "optimizer.eps was unset and is now 0.1"]
+
+
+def test_a_folder_named_like_a_bundled_recipe_does_not_hide_it(tmp_path, monkeypatch):
+    (tmp_path / "digits").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert load_recipe("digits").data.name == "digits"
+    with pytest.raises(TrainingError, match="Did you mean 'digits'"):
+        load_recipe("digit")
+    with pytest.raises(TrainingError, match=r"no recipe file mine\.toml"):
+        load_recipe("mine.toml")
+
+
+def test_the_manual_describes_every_key_and_every_bundled_recipe():
+    manual = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
+    names = [*Recipe.model_fields, *bundled()]
+    assert [name for name in names if f"`{name}`" not in manual and f"`[{name}]`" not in manual] == []

@@ -1,0 +1,142 @@
+import csv
+import json
+import signal
+import time
+
+import pytest
+
+from longstride.train.recipe_file import load_recipe
+from longstride.tune import grid, knee
+from tests.train.helpers import OWN, assert_same_weights, finish, result, start, table, write_recipe
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    data = {"name": f"{OWN}:points", "train": 200, "test": 50}
+    keys = table(data=data, optimizer={"name": "sgd", "lr": 0.2}, log_every=100, checkpoint_every="none")
+    return write_recipe(tmp_path / "mine.toml", keys | {"eval_every": "none"})
+
+
+def summary(out):
+    return json.loads((out / "sweep.json").read_text())
+
+
+def test_it_chooses_on_validation_scores_the_choice_on_test_and_outlives_divergence(
+    longstride, recipe, tmp_path
+):
+    over = "--over", "optimizer.lr=1e-4,2x,3e38", "--over", "batch_size=10,60"
+    printed = longstride("sweep", recipe, *over, "--out", "out")
+    out, rows = tmp_path / "out", summary(tmp_path / "out")["rows"]
+    seen = [(row["optimizer.lr"], row["batch_size"], row["status"], row["chosen"]) for row in rows]
+    assert seen == [
+        (rate, size, "diverged" if rate > 1 else "finished", rate == 0.4)
+        for rate in (1e-4, 0.4, 3e38)
+        for size in (10, 60)
+    ]
+    best = out / "mine,batch_size=60,optimizer.lr=2x"
+    assert result(best).items() >= {"split": "validation", "examples": 20}.items()
+    assert rows[3]["validation_accuracy"] == result(best)["accuracy"]
+    assert [row["test_accuracy"] is not None for row in rows] == [row["chosen"] for row in rows]
+    assert "Best for mine: --set optimizer.lr=0.4 --set batch_size=60" in printed
+    assert len(list(csv.DictReader((out / "sweep.csv").open()))) == 6
+    assert (out / "sweep.png").read_bytes().startswith(b"\x89PNG")
+
+    still = "--set", "optimizer.lr=0", "--set", f"init_weights={best / 'weights.pt'}"
+    longstride("train", recipe, *still, "--out", "scored")
+    assert rows[3]["test_accuracy"] == result(tmp_path / "scored")["accuracy"]
+
+
+def test_seeds_are_averaged_and_a_loss_is_minimised(longstride, recipe, tmp_path):
+    over = "--over", "optimizer.lr=0.001,0.01,0.1", "--over", "seed=0,1"
+    printed = longstride("sweep", recipe, *over, "--set", "best_metric=loss", "--out", "out")
+    rows = summary(tmp_path / "out")["rows"]
+    losses = [result(tmp_path / "out" / f"mine,optimizer.lr=0.1,seed={seed}")["loss"] for seed in (0, 1)]
+    assert [(row["runs"], row["chosen"]) for row in rows] == [(2, False), (2, False), (2, True)]
+    assert rows[2]["validation_loss"] == pytest.approx(sum(losses) / 2)
+    assert "an end of the grid in optimizer.lr" in printed
+
+
+def test_with_a_target_the_fewest_updates_win_and_the_knee_is_fitted(longstride, recipe, tmp_path):
+    over = "--over", "batch_size=8,24,72", "--over", "optimizer.lr=1e-6,0.1,0.3"
+    keys = "target_accuracy=0.8", "eval_every=1", "schedule=constant", "steps=40", "data.validation=50"
+    printed = longstride("sweep", recipe, *over, *(f"--set={key}" for key in keys), "--out", "out")
+    found = summary(tmp_path / "out")
+    assert {row["status"] for row in found["rows"] if row["optimizer.lr"] == 1e-6} == {"missed the target"}
+    chosen = {row["batch_size"]: row["updates"] for row in found["rows"] if row["chosen"]}
+    for size, updates in chosen.items():
+        assert updates == min(row["updates"] for row in found["rows"] if row["batch_size"] == size) < 40
+    assert found["knees"]["mine"] == knee.fit(chosen)._asdict()
+    assert "The knee for mine is" in printed
+
+
+def test_the_fit_recovers_a_known_knee():
+    found = knee.fit({size: 40 * (1 + 700 / size) for size in (32, 256, 4096)})
+    assert found == pytest.approx((700, 40), rel=0.01)
+
+
+def test_a_wider_grid_keeps_its_finished_runs_and_another_recipe_is_refused(longstride, recipe, tmp_path):
+    longstride("sweep", recipe, "--over", "optimizer.lr=0.1,3e38", "--out", "out")
+    done = tmp_path / "out" / "mine,optimizer.lr=0.1" / "result.json"
+    written = done.stat().st_mtime_ns
+    printed = longstride("sweep", recipe, "--over", "optimizer.lr=3e38,0.2,0.1", "--out", "out")
+    assert "2 of 3 runs have finished already" in printed
+    error = longstride(
+        "sweep", recipe, "--over", "optimizer.lr=0.1", "--set", "epochs=4", "--out", "out", status=1
+    )
+    assert "epochs was 3.0 and is now 4.0" in error
+    assert done.stat().st_mtime_ns == written
+
+
+def test_two_jobs_that_are_stopped_and_run_again_equal_one_unbroken_job(longstride, recipe, tmp_path):
+    arguments = "sweep", recipe, "--over", "optimizer.lr=0.1,0.2,0.3", "--set", "epochs=60"
+    process = start("-m", "longstride", *arguments, "--jobs", "2", "--out", tmp_path / "broken")
+    while process.poll() is None and len(list(tmp_path.glob("broken/*/metrics.jsonl"))) < 2:
+        time.sleep(0.01)
+    process.send_signal(signal.SIGTERM)
+    assert f"Run again with --out {tmp_path / 'broken'}" in finish(process, status=128 + signal.SIGTERM)
+    assert not (tmp_path / "broken" / "sweep.json").exists()
+    finish(start("-m", "longstride", *arguments, "--jobs", "2", "--out", tmp_path / "broken"))
+    longstride(*arguments, "--out", "unbroken")
+    for name in (f"mine,optimizer.lr={rate}" for rate in (0.1, 0.2, 0.3)):
+        assert_same_weights(tmp_path / "broken" / name, tmp_path / "unbroken" / name, tolerance=1e-5)
+
+
+def test_values_may_be_lists_tables_and_paths_and_each_gets_its_own_folder():
+    axes = grid.parse_axes(["optimizer.betas=[0.8,0.9], [0.9,0.9]", 'description="a,b",../x,.._x,A,a'])
+    assert axes == {
+        "optimizer.betas": ["[0.8,0.9]", "[0.9,0.9]"],
+        "description": ['"a,b"', "../x", ".._x", "A", "a"],
+    }
+    folders = {trial.folder.lower() for trial in grid.expand(["digits"], axes, load_recipe)}
+    assert len(folders) == 10
+    assert not any("/" in folder for folder in folders)
+
+
+def test_names_can_be_swept_and_a_sweep_where_all_diverge_says_so(longstride, recipe, tmp_path):
+    over = "--over", "optimizer.name=sgd,adam", "--by", "optimizer.name"
+    assert longstride("sweep", recipe, *over, "--out", "names").count("Best for mine") == 2
+    assert "No run finished." in longstride("sweep", recipe, "--over", "optimizer.lr=3e38", "--out", "none")
+    assert (tmp_path / "none" / "sweep.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--over optimizer.lr", "--over takes KEY=A,B,C"),
+        ("--over optimizer.lr=0.1,,0.2", "--over takes KEY=A,B,C"),
+        ("--over seed=0 --over seed=1", "has seed twice"),
+        ("--over batchsize=1,2", "Did you mean 'batch_size'"),
+        ("--over batch_size=8,0", "batch_size is 0"),
+        ("--over optimizer.momentun=0.9,0.8", "Did you mean 'momentum'"),
+        ("--over optimizer.momentum=0.9,-1", "optimizer.momentum=-1"),
+        ("--over schedule.warmup=1,1000", "longer than the run"),
+        ("--over optimizer.lr=0.2,1x", "are the same run"),
+        ("--over model.name=2x", "not a number"),
+        ("--over data.validation=10,20", "cannot be compared"),
+        ("--over optimizer.lr=0.1,0.2 --by lr", "Unknown --by key 'lr'"),
+        ("mine.toml", "Two recipes have one name"),
+    ],
+)
+def test_bad_input_is_refused_before_any_run(longstride, recipe, tmp_path, arguments, message):
+    assert message in longstride("sweep", recipe, *arguments.split(), status=1)
+    assert list(tmp_path.iterdir()) == [recipe]
