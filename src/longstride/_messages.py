@@ -1,15 +1,40 @@
-"""The wording shared by errors about names."""
+"""The wording shared by errors about names, and showing a user's text as the text that it is."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+# Control characters but tab and newline, the controls of writing direction, and undecodable bytes of paths.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> str:
-    """Say that `name` is no valid `kind`, with the nearest valid name and, if few, all of them."""
+    """Say that `name` is no valid `kind`, with a valid name that is close to it and, if few, all of them."""
     by_lowercase = {choice.lower(): choice for choice in choices}
     message = f"Unknown {kind} {name!r}."
-    for nearest in get_close_matches(str(name).lower(), by_lowercase, n=1, cutoff=0.5):
+    if (nearest := _close_to(str(name).lower(), list(by_lowercase))) is not None:
         message += f" Did you mean {by_lowercase[nearest]!r}?"
     if 0 < len(by_lowercase) <= 24:
         message += f" Choose from: {', '.join(by_lowercase.values())}."
     return message
+
+
+def _close_to(name: str, choices: list[str]) -> str | None:
+    """A choice that `name` misspells, or else the shortest one that abbreviates it or that it abbreviates."""
+    related = [
+        choice
+        for choice in choices
+        if min(len(name), len(choice)) >= 3 and (choice.startswith(name) or name.startswith(choice))
+    ]
+    return next(iter(get_close_matches(name, choices, n=1, cutoff=0.75) or sorted(related, key=len)), None)
+
+
+def printable(text: str) -> str:
+    """`text` with an escape such as `\\x1b` for each character that a terminal would obey and not show."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def plot_label(text: str) -> str:
+    """`text` for matplotlib, which reads `$...$` as mathematics and leaves `_name` out of a legend."""
+    shown = printable(text).replace("$", r"\$")
+    return "\N{ZERO WIDTH SPACE}" * shown.startswith("_") + shown

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from longstride import _gloo, _torch, ops
-from longstride.backends import memory, shards
+from longstride._values import as_number
+from longstride.backends import memory, shards, upload
 from longstride.backends.rule import scalar_dtype
 
 _FORMAT_VERSION = 1
@@ -91,7 +91,7 @@ class NoiseScale:
         scaler: torch.amp.GradScaler | None = None,
         group: Any = None,
     ) -> None:
-        if not isinstance(smoothing, int | float) or not 0.9 <= smoothing <= 1:
+        if not 0.9 <= (as_number(smoothing) or 0) <= 1:
             raise ValueError(f"smoothing must be a number from 0.9 to 1, not {smoothing!r}.")
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
             raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}.")
@@ -105,7 +105,7 @@ class NoiseScale:
             if not all(isinstance(param, Tensor) for param in model):
                 raise TypeError("NoiseScale takes a module or its parameters, not groups or other values.")
         self._model, self._smoothing, self._scaler, self._group = model, float(smoothing), scaler, group
-        self._sums = torch.zeros(len(_SUMS), dtype=torch.float64)
+        self._sums = torch.zeros(len(_SUMS), dtype=torch.float64, device="cpu")
         self._update: _Update | None = None
         self._unsplit_updates = 0
         self._parameters()
@@ -121,7 +121,7 @@ class NoiseScale:
             examples: The size of this micro-batch, on this rank.
             last: Whether it completes the update's gradient.
         """
-        if not isinstance(examples, int | np.integer) or isinstance(examples, bool) or examples < 0:
+        if not hasattr(examples, "__index__") or isinstance(examples, bool) or examples < 0:
             raise ValueError(f"examples must be the micro-batch's size, a whole number, not {examples!r}.")
         ranks = dist.get_world_size(self._group) if dist.is_available() and dist.is_initialized() else 1
         # Taken now, so that an exception in the block drops the whole update.
@@ -178,7 +178,7 @@ class NoiseScale:
         """Continue from `state_dict`."""
         if state.get("format_version") != _FORMAT_VERSION or not state.keys() >= set(_SUMS):
             raise ValueError(f"This is not a NoiseScale's state of format version {_FORMAT_VERSION}.")
-        self._sums = torch.tensor([state[name] for name in _SUMS], dtype=torch.float64)
+        self._sums = torch.tensor([state[name] for name in _SUMS], dtype=torch.float64, device="cpu")
         self._update = None
 
     def _parameters(self) -> list[Tensor]:
@@ -220,6 +220,7 @@ class NoiseScale:
 
         one, keep = torch.ones_like(whole), self._smoothing
         sums = self._sums = self._sums.to(whole.device, whole.dtype, non_blocking=True)
+        upload.use_on_current_stream([sums])
         new = torch.stack([one, signal, noise, signal * signal, signal * noise, noise * noise, one, one])
         kept = torch.cat([sums[:-2] * keep, sums[-2:-1] * keep**2, sums[-1:]])
         self._sums = torch.where(new.isfinite().all(), kept + new, sums)

@@ -37,7 +37,7 @@ def multi_sum_sq(tensors: Iterable[Tensor], *, backend: str = "auto") -> Tensor:
     """
     tensors = _tensor_list("tensors", tensors)
     if not tensors:
-        return torch.zeros(0)
+        return torch.zeros(0, dtype=torch.float32, device="cpu")
     with planned(_SCALE, _PLAIN, {"grad": tensors}, backend) as (plan, coefficients):
         return plan.grad_squares_per_entry(coefficients).to(_result_dtype(tensors))
 
@@ -184,7 +184,7 @@ def clip_grad_norm_(
     params = _tensor_list("parameters", [parameters] if isinstance(parameters, Tensor) else parameters)
     owners = [param for param in {id(param): param for param in params}.values() if param.grad is not None]
     if not owners:
-        return torch.zeros(())
+        return torch.zeros((), dtype=torch.float32, device=params[0].device if params else "cpu")
     grads: list[Any] = [param.grad for param in owners]
     whole = [shards.reduced(grad) for grad in grads]
     with planned(_SCALE, _PLAIN, {"grad": whole}, backend) as (plan, coefficients):

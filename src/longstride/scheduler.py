@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from longstride._messages import unknown
+from longstride._values import as_number
 from longstride.schedules import Schedule, constant, scale, shift, updates
 from longstride.schedules.arguments import length
 from longstride.schedules.foreign import ScheduleLike, as_schedule
@@ -62,7 +62,7 @@ class Scheduler(LRScheduler):
         self._option = _Option(key)
         self._follow_updates = follow_updates
         self._schedule: Schedule | list[Schedule | None]
-        if isinstance(schedule, list | tuple):
+        if isinstance(schedule, Sequence) and not isinstance(schedule, str):
             self._schedule = [
                 None if each is None else as_schedule(f"schedule[{index}]", each)
                 for index, each in enumerate(schedule)
@@ -232,10 +232,10 @@ class _Option:
     def read(self, group: dict[str, Any]) -> Any:
         numbers: dict[str, Any] = {}
         for name, value in group.items():
-            if name != "params" and isinstance(value, tuple | list):
-                numbers |= {f"{name}[{index}]": part for index, part in enumerate(value) if _is_number(part)}
-            elif _is_number(value):
+            if _is_number(value):
                 numbers[name] = value
+            elif name not in ("params", "param_names") and _is_sequence(value):
+                numbers |= {f"{name}[{index}]": part for index, part in enumerate(value) if _is_number(part)}
         if self.key not in numbers:
             raise ValueError(unknown("numeric option", self.key, numbers))
         return numbers[self.key]
@@ -269,4 +269,10 @@ class _Option:
 
 
 def _is_number(value: Any) -> bool:
-    return (isinstance(value, Real) and not isinstance(value, bool)) or isinstance(value, torch.Tensor)
+    if isinstance(value, torch.Tensor):  # It may be on a device, so it is not read.
+        return value.numel() == 1
+    return value is not False and as_number(value) is not None
+
+
+def _is_sequence(value: Any) -> bool:
+    return (isinstance(value, Sequence) and not isinstance(value, str)) or getattr(value, "ndim", 0) == 1

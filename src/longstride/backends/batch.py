@@ -71,6 +71,10 @@ class Batch(ABC):
     def bind(self, tensors: Sequence[Tensor], addresses: np.ndarray) -> None:
         """Take this step's tensors, which have the layouts that the batch was built for."""
 
+    def buffers(self) -> list[Tensor]:
+        """The device memory that this batch keeps from step to step."""
+        return [self.sums]
+
     def release(self) -> None:  # noqa: B027
         """Let go of the tensors, so that gradients can be freed."""
 

@@ -155,6 +155,9 @@ class DeviceControl:
         squares = None if signals.grad_squares is None else signals.grad_squares.sum()
         return torch.stack([skip.to(dtype), gradient_factor(scale, squares, sources[-1, VALUE]), *now])
 
+    def buffers(self) -> list[Tensor]:
+        return [self.counts, self.next_rates, *self._sources.buffers()]
+
     def rewrite(self, rates: Sequence[Rate], max_grad_norm: float | None) -> None:
         """Change the numbers of the steps that have been captured in graphs."""
         self._sources.rewrite(self._describe(rates, max_grad_norm))

@@ -75,6 +75,11 @@ class Plan:
     def devices(self) -> list[torch.device]:
         return list(self._uploads)
 
+    def buffers(self) -> list[Tensor]:
+        """The device memory that a step of this plan uses, and that is kept for the next."""
+        owners: list[Batch | upload.Upload] = [*self.batches, *self._uploads.values()]
+        return [*self._rows.values(), *(tensor for owner in owners for tensor in owner.buffers())]
+
     def bind(self, tensors: Sequence[Tensor]) -> bool:
         """Take the tensors of a new step. False if they need another plan."""
         if self._specs is not None and _torch.shard_specs(tensors) == self._specs:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,18 @@ from longstride.backends.rule import Coefficients, Rule
 _PLANS_KEPT = 8
 _recent = threading.local()
 _chooser = cache(Chooser)
+
+
+class _Kept(NamedTuple):
+    key: Any
+    plan: Plan
+    streams: list[Any]
+
+    def serves(self, tensors: Sequence[Tensor]) -> bool:
+        """Calls on two streams may run at once, so each has buffers of its own. A capture can make none."""
+        devices = self.plan.devices
+        is_free = upload.current_streams(devices) == self.streams or any(map(upload.is_capturing, devices))
+        return is_free and self.plan.bind(tensors)
 
 
 @contextmanager
@@ -43,9 +55,9 @@ def planned(
         list(columns),
         [value for value in coefficients.values() if isinstance(value, bool)],
     )
-    plans: list[tuple[Any, Plan]] = vars(_recent).setdefault("plans", [])
-    plan = next((plan for known, plan in plans if known == key and plan.bind(tensors)), None)
-    if plan is None:
+    plans: list[_Kept] = vars(_recent).setdefault("plans", [])
+    kept = next((each for each in plans if each.key == key and each.serves(tensors)), None)
+    if kept is None:
         entries = [
             Entry(
                 f"tensor {index}",
@@ -55,7 +67,9 @@ def planned(
             for index in range(count)
         ]
         plan = Plan(rule, [coefficients] * count, entries, tensors, _chooser(backend))
-    plans[:] = [(key, plan), *(pair for pair in plans if pair[1] is not plan)][:_PLANS_KEPT]
+        kept = _Kept(key, plan, upload.current_streams(plan.devices))
+    plans[:] = [kept, *(other for other in plans if other is not kept)][:_PLANS_KEPT]
+    plan = kept.plan
     try:
         if any(map(upload.is_capturing, plan.devices)):
             upload.hold_for_graph(plan)

@@ -1,5 +1,6 @@
 """Gets small host arrays to a device without waiting for it, in eager steps and in CUDA graphs."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,25 @@ _held_for_graphs: list[Any] = []
 def is_capturing(device: torch.device) -> bool:
     """Whether work sent to `device` is being recorded in a CUDA graph."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def current_stream(device: torch.device) -> Any:
+    """The stream on which work for `device` is queued now, or None if it has no streams."""
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
+def current_streams(devices: Iterable[torch.device]) -> list[Any]:
+    return list(map(current_stream, devices))
+
+
+def use_on_current_stream(tensors: Iterable[Tensor]) -> None:
+    """Keep the memory of tensors, once they are freed, from being reused before this stream is done with it.
+
+    By itself the allocator waits only for the stream on which a tensor was made.
+    """
+    for tensor in tensors:
+        if (stream := current_stream(tensor.device)) is not None:
+            tensor.record_stream(stream)
 
 
 def hold_for_graph(*owners: Any) -> None:
@@ -47,10 +67,15 @@ class Upload:
         if not self._spares:
             # Pinned memory cannot be allocated during a capture, so it is set aside before one.
             dtype, pinned = torch.from_numpy(values).dtype, self._device.type == "cuda"
-            self._spares = list(torch.empty(_SPARES, *values.shape, dtype=dtype, pin_memory=pinned))
+            self._spares = list(
+                torch.empty(_SPARES, *values.shape, dtype=dtype, device="cpu", pin_memory=pinned)
+            )
         if (content := values.tobytes()) != self._sent:
             self._on_device, self._sent = to_device(values, self._device), content
         return self._on_device
+
+    def buffers(self) -> list[Tensor]:
+        return [] if self._sent is None else [self._on_device]
 
     def rewrite(self, values: np.ndarray) -> None:
         """Change what the captured graphs will send, once the replays that are under way have finished."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from longstride.backends.plan import Plan
@@ -67,14 +66,17 @@ class Graphs:
         if self._reader.has_mutable_values:
             raise RuntimeError("A CUDA graph cannot follow an option that is a tensor or a list, except lr.")
 
-    def add(self, optimizer: torch.optim.Optimizer, plan: Plan, settings: Settings) -> None:
+    def add(self, optimizer: Any, plan: Plan, settings: Settings) -> None:
         """Keep alive what a graph has the addresses of, and pass later changes of options on to it."""
         self._captured.append((plan, settings))
         self._tensors += [dict(state) for state in optimizer.state.values()]
         groups = optimizer.param_groups
-        groups[:] = [WatchedGroup(group, lambda: self._pass_on(groups)) for group in groups]
+        groups[:] = [WatchedGroup(group, lambda: self._pass_on(optimizer)) for group in groups]
+        optimizer._known_groups = list(groups)
 
-    def _pass_on(self, groups: Sequence[Group]) -> None:
+    def _pass_on(self, optimizer: Any) -> None:
+        # If the list of groups has changed meanwhile, taking that in ends the graphs.
+        groups = optimizer._groups()
         if not self._clock.captured:
             return
         settings, (_, latest) = self._reader.read(groups), self._captured[-1]

@@ -4,58 +4,95 @@ import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from numbers import Real
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from longstride._values import as_number
 from longstride.backends import precision
 from longstride.backends.rule import Rule
 from longstride.optim import foreign, options
 from longstride.optim import state as states
 from longstride.optim.clock import APPLIED, SKIPPED, Clock
+from longstride.optim.groups import regrouped
 from longstride.optim.options import Catalog
 from longstride.optim.roster import keys_of, label_of
 from longstride.optim.settings import Group
 
 FORMAT_VERSION = 1
 
+# The key of the optimizer's name in a group, and the one that is used where the user has taken that.
+_NAME, SPARE_NAME = "optimizer", "longstride_optimizer"
+# What a tensor's state may hold although its group's options do not call for it. All else is the user's own.
+_STATE_NAMES = {states.STEP, precision.REMAINDER, precision.MASTER, "momentum_buffer"}
+_STATE_NAMES |= {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "grad_avg"}
+
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
-def identity(catalog: Catalog) -> Group:
+def identity(catalog: Catalog, group: Group) -> Group:
     """What marks a group as ours. It is in the groups because distributed checkpoints keep nothing else."""
-    return {"format_version": FORMAT_VERSION, "optimizer": catalog.name}
+    is_users = SPARE_NAME in group or group.get(_NAME, catalog.name) != catalog.name
+    return {"format_version": FORMAT_VERSION, SPARE_NAME if is_users else _NAME: catalog.name}
+
+
+def is_marked(group: Group) -> bool:
+    return group.keys() >= {"format_version", _NAME}
+
+
+def optimizer_name(group: Group) -> Any:
+    return group.get(SPARE_NAME, group[_NAME])
+
+
+def plain_options(catalog: Catalog, group: Group) -> Group:
+    """The options in Python's own types. Schedulers and config libraries may have assigned theirs."""
+    plain = {}
+    for name in group.keys() & {*catalog.off, "lr", "lr_scale"}:
+        with suppress(TypeError, ValueError):  # The next step refuses it, but that is no reason not to save.
+            plain[name] = options.stored(name, group[name])
+    return plain
 
 
 def read(
     saved: Any, catalog: Catalog, rule: Rule, live: Sequence[Group], clock: Clock
-) -> tuple[list[Group], dict[Tensor, dict[str, Any]]]:
+) -> tuple[list[Group], dict[Any, Any]]:
     """The groups and, by live parameter, copies of the state."""
     _check_form(saved)
-    _check_same_parameters(saved["param_groups"], live)
-    is_ours = any(group.keys() >= identity(catalog).keys() for group in saved["param_groups"])
-    groups = (
-        _ours(saved["param_groups"], catalog)
-        if is_ours
-        else foreign.translate(saved["param_groups"], catalog, live)
-    )
+    saved_groups = regrouped(saved["param_groups"], live)
+    _check_same_parameters(saved_groups, live)
+    is_ours = any(map(is_marked, saved_groups))
+    groups = _ours(saved_groups, catalog) if is_ours else foreign.translate(saved_groups, catalog, live)
 
-    keys, state, always_needed = iter(keys_of(live)), {}, rule.state(catalog.off)
+    keys, always_needed, counted = iter(keys_of(live)), rule.state(catalog.off), []
+    users_names: set[Any] = set()
+    state = {key: deepcopy(saved["state"][key]) for key in _unowned_keys(saved)}
     for group, ours in zip(groups, live, strict=True):
         needed = rule.state({name: options.checked(name, group[name]) for name in catalog.off})
         # timm's and apex's LAMB count steps for each group, not for each tensor.
         group_step = None if is_ours else group.pop(states.STEP, None)
         for index, param in zip(group["params"], ours["params"], strict=True):
             label = label_of(next(keys))
-            if (values := saved["state"].get(index)) is not None:
-                values = {name: value for name, value in values.items() if value is not None}
-                if values and not is_ours:
-                    values = _completed(values, label, needed, group_step)
-                if values and always_needed and (missing := {*always_needed, states.STEP} - values.keys()):
-                    raise ValueError(f"This state is damaged: that of {label} lacks {sorted(missing)}.")
-                state[param] = _copied(param, label, values)
+            if (entry := saved["state"].get(index)) is None:
+                continue
+            known = {*needed, *_STATE_NAMES}
+            values = {name: value for name, value in entry.items() if name in known and value is not None}
+            if values and not is_ours:
+                values = _completed(values, label, needed, group_step)
+            if values and always_needed and (missing := {*always_needed, states.STEP} - values.keys()):
+                raise ValueError(f"This state is damaged: that of {label} lacks {sorted(missing)}.")
+            users_names |= entry.keys() - known
+            copies = _copied(param, label, values)
+            state[param] = copies | {
+                name: _users_own(param, label, name, value)
+                for name, value in entry.items()
+                if name not in known
+            }
+            # Beside nothing but a momentum buffer, other libraries count no steps.
+            if states.STEP in copies and copies.keys() & (needed.keys() - {"momentum_buffer"}):
+                counted.append(copies[states.STEP])
         if "param_names" in ours:
             group["param_names"] = ours["param_names"]
         else:
@@ -65,11 +102,25 @@ def read(
         group["lr"] = float(group["lr"])
         if "lr_scale" in group:
             options.checked("lr_scale", group["lr_scale"])
+    if not is_ours and users_names:
+        warnings.warn(
+            f"This state also holds {sorted(map(str, users_names))}, which is kept but has no effect on "
+            f"ls.{catalog.name}'s step.",
+            stacklevel=2,
+        )
     counts = {
-        APPLIED: _updates_so_far(groups[0], state, clock),
+        APPLIED: _updates_so_far(groups[0], counted, clock),
         SKIPPED: groups[0][SKIPPED] if is_ours else 0,
     }
-    return [group | identity(catalog) | counts for group in groups], state
+    return [group | identity(catalog, group) | counts for group in groups], state
+
+
+def _unowned_keys(saved: Mapping[str, Any]) -> set[Any]:
+    """The keys under which a wrapper has put state that belongs to no parameter, such as a counter."""
+    indices = {index for group in saved["param_groups"] for index in group["params"]}
+    # A number that is in no group is a parameter's entry gone astray, also if JSON has made text of it.
+    numbered = all(isinstance(index, int) for index in indices)
+    return {key for key in saved["state"] if numbered and isinstance(key, str) and not key.isdecimal()}
 
 
 def _check_form(saved: Any) -> None:
@@ -82,15 +133,16 @@ def _check_form(saved: Any) -> None:
         isinstance(group, Mapping) and isinstance(group.get("params"), Sequence) for group in groups
     ):
         raise ValueError("This state is damaged: 'param_groups' must be a list of dicts that list 'params'.")
-    if not isinstance(state, Mapping) or not all(isinstance(values, Mapping) for values in state.values()):
+    owned = state.keys() - _unowned_keys(saved) if isinstance(state, Mapping) else None
+    if owned is None or not all(isinstance(state[key], Mapping) for key in owned):
         raise ValueError("This state is damaged: 'state' must hold a dict for each parameter.")
-    if strays := state.keys() - {index for group in groups for index in group["params"]}:
+    if strays := owned - {index for group in groups for index in group["params"]}:
         raise ValueError(
             f"This state has an entry for {min(strays, key=str)!r}, which is in none of its groups."
         )
     for index, group in enumerate(groups):
         rate = group.get("lr")
-        if not (isinstance(rate, Real) or (isinstance(rate, Tensor) and rate.numel() == 1)):
+        if as_number(rate) is None:
             raise ValueError(f"The saved lr of group {index} is {rate!r}, not a number.")
 
 
@@ -110,15 +162,15 @@ def _check_same_parameters(saved: Sequence[Group], live: Sequence[Group]) -> Non
 
 def _ours(saved: Sequence[Group], catalog: Catalog) -> list[Group]:
     for group in saved:
-        if missing := identity(catalog).keys() - group.keys():
+        if missing := {"format_version", _NAME} - group.keys():
             raise ValueError(f"This state is damaged: a group lacks {sorted(missing)}.")
         if group["format_version"] != FORMAT_VERSION:
             raise ValueError(
                 f"This state has format version {group['format_version']!r}, and this release of longstride "
                 f"reads version {FORMAT_VERSION}. Upgrade longstride."
             )
-        if group["optimizer"] != catalog.name:
-            raise ValueError(f"This state is from ls.{group['optimizer']}, not ls.{catalog.name}.")
+        if optimizer_name(group) != catalog.name:
+            raise ValueError(f"This state is from ls.{optimizer_name(group)}, not ls.{catalog.name}.")
         if missing := {"dialect", APPLIED, SKIPPED} - group.keys():
             raise ValueError(f"This state is damaged: a group lacks {sorted(missing)}.")
         for name in (APPLIED, SKIPPED):
@@ -169,16 +221,22 @@ def _copied(param: Tensor, label: str, values: Mapping[str, Any]) -> dict[str, A
     return copies
 
 
-def _updates_so_far(first: Group, state: Mapping[Tensor, Any], clock: Clock) -> int:
-    """The count that the groups hold, or the tensors' own where that is higher.
+def _users_own(param: Tensor, label: str, name: str, value: Any) -> Any:
+    """A copy of what a wrapper keeps beside our state, on the parameter's device if it is a tensor."""
+    if not isinstance(value, Tensor):
+        return deepcopy(value)
+    if value.shape == param.shape and value.layout == torch.strided:
+        return states.conformed(param, label, name, value, value.dtype, copy=True)
+    return value.detach().to(param.device, copy=True)
+
+
+def _updates_so_far(first: Group, steps: Sequence[Tensor], clock: Clock) -> int:
+    """The count that the groups hold, or the highest of the tensors' own `steps` where that is higher.
 
     Other libraries keep no count, unless an `ls.Scheduler` followed their updates. They also carry ours along
     unchanged, so it is behind in a state that went through one of them and came back.
     """
-    # Beside nothing but a momentum buffer, they count no steps either.
-    uncounted = {states.STEP, "momentum_buffer", precision.REMAINDER, precision.MASTER}
-    steps = [values.get(states.STEP) for values in state.values() if values.keys() - uncounted]
-    counts = [int(step) for step in steps if step is not None and not step.is_meta]
+    counts = [int(step) for step in steps if not step.is_meta]
     if APPLIED in first:
         counts.append(int(first[APPLIED]))
     if not counts and any(clock.schedules):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from longstride import _torch
+from longstride._values import as_number
 from longstride.backends import control, upload
 from longstride.backends.control import DeviceControl, Rate, RateTable, Signals, TableRate
 from longstride.optim.settings import Group
@@ -20,13 +21,14 @@ Schedule = Callable[[int], float]
 
 
 def scheduled_rate(schedule: Schedule, update: int, group: Group) -> float:
-    rate = schedule(update)
-    if not isinstance(rate, Real | Tensor) or not math.isfinite(rate):
-        raise ValueError(f"The schedule gives {rate!r} for update {update}, which is not a finite number.")
-    return float(rate) * _scale(group)
+    given = schedule(update)
+    rate = given if type(given) is float else as_number(given)
+    if rate is None or not math.isfinite(rate):
+        raise ValueError(f"The schedule gives {given!r} for update {update}, which is not a finite number.")
+    return rate * rate_scale(group)
 
 
-def _scale(group: Group) -> float:
+def rate_scale(group: Group) -> float:
     return float(group.get("lr_scale", 1.0))
 
 
@@ -49,10 +51,23 @@ class Clock:
         self._tables: dict[int, RateTable] = {}
         # The counts that the device has while the host leads, and a bound on its count while it does not.
         self._expected, self._most_applied = (0, 0), 0
+        self._counts_without_groups = (0, 0)
 
     def counts(self, groups: Sequence[Group]) -> tuple[int, int]:
         """The applied and the skipped updates. Waits for the device if it leads."""
-        return (int(groups[0][APPLIED]), int(groups[0][SKIPPED])) if groups else (0, 0)
+        return (int(groups[0][APPLIED]), int(groups[0][SKIPPED])) if groups else self._counts_without_groups
+
+    def regroup(
+        self, groups: Sequence[Group], schedules: list[Schedule | None], counts: tuple[int, int]
+    ) -> None:
+        """Go on with other groups, while the host leads."""
+        self.schedules, self._written, self._counts_without_groups = schedules, {}, counts
+        self.publish(groups, *counts)
+
+    def buffers(self) -> list[Tensor]:
+        """The device memory that is kept from step to step."""
+        tables = [table.values for table in self._tables.values()]
+        return tables if self._device is None else tables + self._device.buffers()
 
     def dropped_message(self) -> str | None:
         """What to tell the user if the device has left updates out. Waits for it."""
@@ -70,7 +85,7 @@ class Clock:
         """Write the counts into the groups from `first` on, and the scheduled rates that go with them."""
         for index in range(first, len(groups)):
             group, schedule = groups[index], self.schedules[index]
-            rate = None if schedule is None else control.rate_or_nan(schedule, applied) * _scale(group)
+            rate = None if schedule is None else control.rate_or_nan(schedule, applied) * rate_scale(group)
             self._write(index, group, applied, skipped, rate)
 
     def count(self, groups: Sequence[Group], *, skipped: bool) -> None:
@@ -106,25 +121,21 @@ class Clock:
 
     def rates(self, groups: Sequence[Group], device: torch.device | None) -> list[float | Tensor]:
         """Each group's rate, checked: a number, or a tensor if it is on `device`."""
-        if len(groups) != len(self.schedules):
-            raise ValueError("param_groups has changed length. Add groups with add_param_group().")
         rates: list[float | Tensor] = []
         for index, (group, schedule) in enumerate(zip(groups, self.schedules, strict=True)):
             rate = group["lr"]
             if schedule is not None:
                 rate = self._scheduled(index, group, schedule)
-            elif isinstance(rate, Tensor) and rate.numel() == 1:
-                rate = rate if rate.device == device else float(rate)
+            elif type(rate) is not float and not (isinstance(rate, Tensor) and rate.device == device):
+                rate = as_number(rate)
             if not (
-                rate.numel() == 1
-                if isinstance(rate, Tensor)
-                else isinstance(rate, (float, Real)) and math.isfinite(rate)
+                rate.numel() == 1 if isinstance(rate, Tensor) else rate is not None and math.isfinite(rate)
             ):
                 raise ValueError(
-                    f"The lr of group {index} is {rate!r}, not a finite number. "
+                    f"The lr of group {index} is {group['lr']!r}, not a finite number. "
                     "A schedule goes to the constructor, to add_param_group() or to ls.Scheduler."
                 )
-            rates.append(rate if isinstance(rate, Tensor) else float(rate))
+            rates.append(rate)
         return rates
 
     def prepare(
@@ -179,7 +190,9 @@ class Clock:
 
     def _sources(self, groups: Sequence[Group], rates: Sequence[float | Tensor]) -> list[Rate]:
         return [
-            TableRate(self._tables[id(schedule)], _scale(group)) if schedule and self.device_leads else rate
+            TableRate(self._tables[id(schedule)], rate_scale(group))
+            if schedule and self.device_leads
+            else rate
             for group, schedule, rate in zip(groups, self.schedules, rates, strict=True)
         ]
 

@@ -1,7 +1,8 @@
 """Splits a model's parameters into the groups that large-batch recipes use."""
 
+import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -13,7 +14,24 @@ Filter = str | Iterable[str] | Callable[[str, nn.Parameter], bool] | None
 
 
 def _is_bias(module: nn.Module, name: str, param: nn.Parameter) -> bool:
+    return _is_plain_bias(name, param) or _is_other_bias(name, param)
+
+
+def _is_plain_bias(name: str, param: nn.Parameter) -> bool:
     return name == "bias" or ("bias" in name.split("_") and param.ndim <= 1)
+
+
+def _is_other_bias(name: str, param: nn.Parameter) -> bool:
+    """Whether this is a bias such as experts' stacked `down_proj_bias`, or attention's padded `bias_k`.
+
+    A matrix called `bias_table` or `bias_proj` is a weight.
+    """
+    words = name.split("_")
+    if _is_plain_bias(name, param):
+        return False
+    return bool(re.fullmatch(r"bias(es)?\d*", words[-1])) or (
+        "bias" in words and param.numel() in param.shape
+    )
 
 
 def _is_norm(module: nn.Module, name: str, param: nn.Parameter) -> bool:
@@ -63,6 +81,42 @@ def param_groups(
         group["params"].append(param)
         group["param_names"].append(name)
     return [groups[key] for key in sorted(groups)]
+
+
+def regrouped(saved: Sequence[dict[str, Any]], live: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]]:
+    """Saved groups, rearranged as the live ones if they differ only in where stacked biases are.
+
+    Release 0.1.0 took such biases for weights, so its states have them in another group. Any other saved
+    groups are returned as they are.
+    """
+    if not all(len(group.get("param_names", ())) == len(group["params"]) for group in (*saved, *live)):
+        return saved
+    if [len(group["params"]) for group in saved] == [len(group["params"]) for group in live]:
+        return saved
+    places = {
+        name: (group, index)
+        for group in saved
+        for name, index in zip(group.get("param_names", ()), group["params"], strict=True)
+    }
+    if places.keys() != {name for group in live for name in group.get("param_names", ())}:
+        return saved
+
+    result, firsts = [], []
+    for group in live:
+        names = group.get("param_names", [])
+        named = zip(names, group["params"], strict=True)
+        staying = [name for name, param in named if not _is_other_bias(name.rpartition(".")[2], param)]
+        if not names or len({id(places[name][0]) for name in staying}) > 1:
+            return saved
+        firsts += staying[:1]
+        source = places[(staying or names)[0]][0]
+        # A group of nothing but biases may have had no counterpart, so its exemptions are the live ones.
+        exemptions = {} if staying else {key: group[key] for key in ("weight_decay", "adapt") if key in group}
+        result.append(
+            source | exemptions | {"params": [places[name][1] for name in names], "param_names": names}
+        )
+    sources = [id(places[name][0]) for name in firsts]
+    return result if len(set(sources)) == len(sources) else saved
 
 
 def _select(model: nn.Module, wanted: Filter, argument: str) -> set[int]:

@@ -1,14 +1,44 @@
 """Checks a new parameter group and fills it in, without touching the caller's dict or the optimizer."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
+from longstride._values import as_number
+from longstride.backends.control import rate_or_nan
 from longstride.optim import checkpoint, options
-from longstride.optim.clock import scheduled_rate
+from longstride.optim.clock import APPLIED, Schedule, rate_scale, scheduled_rate
 from longstride.optim.options import Catalog
 from longstride.optim.settings import Group
+
+WHOLE = ("dialect", "max_grad_norm")
+"""The options that every group holds, and on which all groups must agree."""
+
+
+class FirstRate(float):
+    """`defaults["lr"]` under a schedule.
+
+    It is the first update's rate to whoever reads it, and the schedule to an optimizer that is built from it.
+    """
+
+    schedule: Schedule
+
+    def __new__(cls, schedule: Schedule) -> Self:
+        rate = super().__new__(cls, scheduled_rate(schedule, 0, {}))
+        rate.schedule = schedule
+        return rate
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FirstRate, (self.schedule,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+def as_schedule(lr: Any) -> Schedule | None:
+    """The schedule that an `lr` is or stands for, if any."""
+    return lr.schedule if isinstance(lr, FirstRate) else lr if callable(lr) else None
 
 
 def resolved(given: Any, catalog: Catalog, defaults: Group, others: Sequence[Group], backend: str) -> Group:
@@ -17,14 +47,22 @@ def resolved(given: Any, catalog: Catalog, defaults: Group, others: Sequence[Gro
         raise TypeError(f"A parameter group must be a dict, not {type(given).__name__}.")
     if "params" not in given:
         raise ValueError(f"A parameter group needs the key 'params', but has only {list(given)}.")
-    catalog.refuse_misnamed(given)
-    whole = {name: (others[0] if others else defaults)[name] for name in ("dialect", "max_grad_norm")}
+    # The first group brings these along if it comes from another optimizer of this class.
+    brings_whole = checkpoint.is_marked(given) and checkpoint.optimizer_name(given) == catalog.name
+    first = others[0] if others else defaults | given if brings_whole else defaults
+    whole = {name: first[name] for name in WHOLE}
     for name, value in (whole | {"backend": backend}).items():
         if given.get(name, value) != value:
             raise ValueError(
                 f"{name} belongs to the whole optimizer: a group cannot set it to {given[name]!r}."
             )
-    group = defaults | given | whole | checkpoint.identity(catalog)
+    catalog.warn_of_misnamed(given, whole["dialect"])
+    group = defaults | given | whole
+    if checkpoint.is_marked(given) and checkpoint.SPARE_NAME not in given:
+        del group[
+            "optimizer"
+        ]  # It names the optimizer of ours that the group comes from, and is no key of the user's.
+    group |= checkpoint.identity(catalog, group)
     group.pop("backend", None)
     if group.get("differentiable"):
         raise ValueError("differentiable=True is not supported: autograd cannot see into a fused step.")
@@ -36,6 +74,18 @@ def resolved(given: Any, catalog: Catalog, defaults: Group, others: Sequence[Gro
         if len(set(map(id, tensors))) < len(tensors):
             raise ValueError("A parameter is in this group twice. List a tied weight once.")
     return group
+
+
+def schedule_of(group: Group, likely: Schedule | None) -> Schedule | None:
+    """The schedule that a group is to follow: its own, or `likely` if its `lr` has come from that.
+
+    A group that was taken or copied from an optimizer holds only a number. That number tells whether the
+    group followed a schedule, since the group also holds the count of updates at which it was written.
+    """
+    if (own := as_schedule(group["lr"])) is not None or likely is None or APPLIED not in group:
+        return own
+    written = rate_or_nan(likely, int(group[APPLIED])) * rate_scale(group)
+    return likely if written == as_number(group["lr"]) else None
 
 
 def first_rate(lr: Any, update: int, group: Group, others: Sequence[Group]) -> float | Tensor:

@@ -1,15 +1,16 @@
 """Option names and ranges, and how a dialect fills in the options that were left unset."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
-from numbers import Real
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from longstride._messages import unknown
+from longstride._values import as_flag, as_number
 
 
 class _Unset:
@@ -97,37 +98,40 @@ _FOREIGN = {
 def checked(name: str, value: Any) -> Any:
     """`value` as a plain Python value, if it is one that the option `name` can have."""
     if name == "betas":
-        if not isinstance(value, tuple | list) or len(value) != 2:
-            raise TypeError(f"betas must be a pair of numbers, not {value!r}.")
-        return tuple(_number(f"betas[{index}]", beta, _BETA) for index, beta in enumerate(value))
+        return tuple(_number(f"betas[{index}]", beta, _BETA) for index, beta in enumerate(_betas(value)))
     if name in _RANGES:
         return _number(name, value, _RANGES[name])
-    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+    if (flag := as_flag(value)) is None:
         raise TypeError(f"{name} must be True or False, not {value!r}.")
-    return bool(value)
+    return flag
+
+
+def _betas(value: Any) -> tuple[Any, Any]:
+    """As in torch, anything that can be indexed will do."""
+    with suppress(TypeError, LookupError):
+        if len(value) == 2 and not isinstance(value, str | bytes):
+            return value[0], value[1]
+    raise TypeError(f"betas must be a pair of numbers, not {value!r}.")
 
 
 def _number(name: str, value: Any, allowed: _Range) -> float | None:
     if value is None and allowed.may_be_none:
         return None
-    if isinstance(value, Tensor):
-        if value.numel() != 1:
-            raise ValueError(
-                f"{name} must have one element if it is a tensor, not shape {tuple(value.shape)}."
-            )
-        value = value.item()
-    if not isinstance(value, Real) or isinstance(value, bool):
+    if isinstance(value, Tensor) and value.numel() != 1:
+        raise ValueError(f"{name} must have one element if it is a tensor, not shape {tuple(value.shape)}.")
+    if (number := as_number(value)) is None:
         raise TypeError(f"{name} must be {allowed.wording}, not {value!r}.")
-    if not allowed.holds(float(value)):
+    if not allowed.holds(number):
         raise ValueError(f"{name} must be {allowed.wording}, not {value!r}.")
-    return float(value)
+    return number
 
 
 def stored(name: str, value: Any) -> Any:
     """What a group holds for an option: the checked value, but a tensor stays one, as torch has it."""
     plain = checked(name, value)
-    if name == "betas" and any(isinstance(beta, Tensor) for beta in value):
-        return tuple(value)
+    if name == "betas":
+        pairs = zip(_betas(value), plain, strict=True)
+        return tuple(beta if isinstance(beta, Tensor) else number for beta, number in pairs)
     return value if isinstance(value, Tensor) else plain
 
 
@@ -150,20 +154,25 @@ class Catalog(NamedTuple):
             raise ValueError(unknown(f"{self.name} dialect", dialect, self.dialects))
         options = {**self.off, **self.dialects[dialect]}
         for name, value in given.items():
+            if name == "differentiable" and value is False:
+                continue  # torch adds it to the defaults of every optimizer that is loaded or copied.
             if name not in options:
                 raise TypeError(self._explain(name))
             if not isinstance(value, _Unset | TorchDefault):
                 options[name] = stored(name, value)
         return options
 
-    def refuse_misnamed(self, group: Mapping[str, Any]) -> None:
-        """A group may carry keys of the user's own, but not one that was plainly meant as an option."""
+    def warn_of_misnamed(self, group: Mapping[str, Any], dialect: str) -> None:
+        """A group may carry any key of the user's own, but one that looks meant as an option is pointed out."""
         known = [*self.off, "lr", "lr_scale"]
         for key in group:
-            if isinstance(key, str) and key not in known:
-                is_foreign = key in _FOREIGN and _FOREIGN[key][0] in known
-                if is_foreign or get_close_matches(key, known, n=1, cutoff=0.87):
-                    raise TypeError(self._explain(key))
+            # Sharpness-aware wrappers keep their radius as `rho`, which is also Keras's name for `alpha`.
+            if not isinstance(key, str) or key in known or (key == "rho" and dialect != "keras"):
+                continue
+            is_foreign = key in _FOREIGN and _FOREIGN[key][0] in known
+            if is_foreign or get_close_matches(key, known, n=1, cutoff=0.87):
+                message = f"A parameter group's key {key!r} is kept, but has no effect. {self._explain(key)}"
+                warnings.warn(message, stacklevel=2)
 
     def _explain(self, name: str) -> str:
         ours, dialect = _FOREIGN.get(name, (None, None))

@@ -1,11 +1,11 @@
 """Turns the options in an optimizer's groups, which anyone may change at any time, into a step's numbers."""
 
 from collections.abc import Callable, Iterable, Sequence
+from numbers import Number
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from longstride.backends.passes import gradient_coefficients
 from longstride.backends.rule import Coefficients, Options, Rule
@@ -42,7 +42,7 @@ class SettingsReader:
 
     @property
     def has_mutable_values(self) -> bool:
-        """Whether an option is a tensor or a list, which can change without being assigned."""
+        """Whether an option is a tensor, a list or the like, which can change without being assigned."""
         return self._seen is None
 
     def read(self, groups: Sequence[Group]) -> Settings:
@@ -50,7 +50,11 @@ class SettingsReader:
             values = list(map(self._values_of, groups))
         except KeyError as missing:
             raise ValueError(f"The option {missing} has been removed from a parameter group.") from None
-        if values != self._seen:
+        try:
+            unchanged = values == self._seen
+        except (ValueError, RuntimeError):  # An array has taken the place of a pair of numbers.
+            unchanged = False
+        if not unchanged:
             self._settings = self._convert(groups)
             self._seen = None if _is_mutable(tuple(values)) else values
         return self._settings
@@ -70,4 +74,6 @@ class SettingsReader:
 
 
 def _is_mutable(value: Any) -> bool:
-    return any(map(_is_mutable, value)) if isinstance(value, tuple) else isinstance(value, Tensor | list)
+    if isinstance(value, tuple):
+        return any(map(_is_mutable, value))
+    return not isinstance(value, Number | np.generic | None)

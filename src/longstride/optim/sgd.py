@@ -86,9 +86,12 @@ class SGD(FusedOptimizer):
     ) -> None:
         super().__init__(locals())
 
-    @staticmethod
-    def _check_new_group(group: Options) -> None:
-        if group["nesterov"] and (not group["momentum"] or group["dampening"]):
+    def _check_new_group(self, group: Options) -> None:
+        # As in torch, a group may turn off the momentum of an optimizer that uses Nesterov's.
+        if all(
+            each["nesterov"] and (not each["momentum"] or each["dampening"])
+            for each in (group, self.defaults)
+        ):
             raise ValueError(
                 "nesterov=True needs a momentum and no dampening, "
                 f"not momentum={group['momentum']} and dampening={group['dampening']}."

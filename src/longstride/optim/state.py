@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from longstride._values import as_number
 from longstride.backends import memory, precision, shards
 
 STEP = "step"
@@ -26,7 +27,14 @@ def prepared(
     """
     extra = precision.extra_state(param)
     outdated = _EXTRAS.keys() - extra.keys()
-    state = {name: value for name, value in current.items() if value is not None and name not in outdated}
+    # Whoever prunes or grows a parameter resizes the state that they know of, which these are not.
+    current = {
+        name: value
+        for name, value in current.items()
+        if name not in _EXTRAS or getattr(value, "shape", None) == param.shape
+    }
+    unset = {name for name in (STEP, *needed) if current.get(name) is None}
+    state = {name: value for name, value in current.items() if name not in outdated and name not in unset}
     for name, dtype in _EXTRAS.items():
         if name in outdated and name in current and param.dtype == torch.bfloat16:
             # The state comes from a device that keeps the other of the two.
@@ -37,8 +45,9 @@ def prepared(
                     precision.exchanged(shards.local(param), name, shards.local(theirs))
                 )
     if needed:
-        # torch's SGD keeps no count, and its buffer is there from the first step on.
-        state[STEP] = counter(param, label, state.get(STEP, float(any(name in state for name in needed))))
+        # torch's SGD keeps no count: it has stepped if it has a buffer, and starts afresh if that is removed.
+        has_stepped = any(name in state for name in needed)
+        state[STEP] = counter(param, label, state.get(STEP, 1.0) if has_stepped else 0.0)
     dtypes = dict.fromkeys(needed, precision.compute_dtype(param.dtype)) | extra
     for name, dtype in dtypes.items():
         if name in state:
@@ -57,9 +66,9 @@ def counter(param: Tensor, label: str, count: Any) -> Tensor:
     """A step count as torch stores it, on the device of `param`."""
     device = shards.local(param).device
     if not isinstance(count, Tensor):
-        if not isinstance(count, int | float) or not count >= 0:
+        if (number := as_number(count)) is None or not number >= 0:
             raise ValueError(f"The step count of {label} is {count!r}, which is not a count.")
-        return torch.full((), count, dtype=torch.float32, device=device)
+        return torch.full((), number, dtype=torch.float32, device=device)
     if count.numel() != 1:
         raise ValueError(f"The step count of {label} has shape {tuple(count.shape)}, not one element.")
     fits = type(count) is Tensor and (count.ndim, count.dtype, count.device) == (0, torch.float32, device)

@@ -10,6 +10,7 @@ from longstride import _torch
 from longstride.backends import control, upload
 from longstride.backends.choice import Chooser
 from longstride.backends.control import Signals
+from longstride.backends.plan import Plan
 from longstride.backends.rule import Rule
 from longstride.optim.capture import Graphs
 from longstride.optim.clock import Clock
@@ -30,6 +31,7 @@ class Stepper:
     def __init__(self, rule: Rule, reader: SettingsReader, chooser: Chooser, clock: Clock) -> None:
         self.reader, self.chooser, self.clock = reader, chooser, clock
         self._rule, self._graphs = rule, Graphs(reader, clock)
+        self._streams: list[Any] = []
         self.forget()
 
     def forget(self) -> None:
@@ -37,9 +39,11 @@ class Stepper:
         self._roster: Roster | None = None
         self.last: LastStep | None = None
 
-    def step(self, optimizer: torch.optim.Optimizer, *, defer: bool = False) -> Deferred:
+    def step(self, optimizer: Any, *, defer: bool = False) -> Deferred:
         """With `defer`, the arithmetic that `torch.compile` can trace is returned instead of done."""
-        groups, state = optimizer.param_groups, optimizer.state
+        groups, state = optimizer._groups(), optimizer.state
+        if not groups:
+            return []
         settings = self.reader.read(groups)
         roster = self._roster
         if roster is None or not roster.bind(groups, state, settings):
@@ -75,6 +79,8 @@ class Stepper:
                 return []
 
         self._adopt(roster, optimizer.state)
+        if not capturing:
+            self._protect_buffers(plan)
         coefficients = plan.send(settings.table)
         squares = None if settings.max_grad_norm is None else plan.grad_squares(coefficients, device)
         signals = Signals(found_inf, grad_scale, squares, settings.max_grad_norm)
@@ -87,6 +93,13 @@ class Stepper:
         if capturing:
             self._graphs.add(optimizer, plan, settings)
         return deferred
+
+    def _protect_buffers(self, plan: Plan) -> None:
+        """When a step comes on another stream than the last, tell the allocator what it will use there."""
+        streams = upload.current_streams(plan.devices)
+        if streams != self._streams:
+            self._streams = streams
+            upload.use_on_current_stream([*plan.buffers(), *self.clock.buffers()])
 
     def _adopt(self, roster: Roster, state: dict[Tensor, Any]) -> None:
         if roster is not self._roster:

@@ -7,21 +7,21 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from itertools import pairwise
-from numbers import Real
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from longstride._messages import unknown
+from longstride._values import as_flag, as_number
 
 Check = Callable[[str, Any], Any]
 
 
 def number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if isinstance(value, bool) or (plain := as_number(value)) is None:
         raise TypeError(f"{name} must be a number, not {value!r}.")
-    if not math.isfinite(value):
+    if not math.isfinite(plain):
         raise ValueError(f"{name} must be finite, not {value!r}.")
-    return float(value)
+    return plain
 
 
 def non_negative(name: str, value: Any) -> float:
@@ -61,9 +61,20 @@ def _whole(check: Check) -> Check:
 
 
 def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
+    if (flag := as_flag(value)) is None:
         raise TypeError(f"{name} must be True or False, not {value!r}.")
-    return value
+    return flag
+
+
+def only(default: Any, advice: str) -> Check:
+    """The check of an original's argument that a preset can follow only at its default."""
+
+    def check(name: str, value: Any) -> Any:
+        if value is not default and not (default is not None and value == default):
+            raise ValueError(f"{name} must be {default}, not {value!r}: {advice}")
+        return default
+
+    return check
 
 
 def items(name: str, values: Any) -> tuple[Any, ...]:
@@ -119,6 +130,9 @@ Integer = Annotated[int, _whole(number)]
 Count = Annotated[int, count]
 PositiveCount = Annotated[int, _whole(positive)]
 Flag = Annotated[bool, _flag]
+LastEpoch = Annotated[
+    int, only(-1, "a schedule has no position. To start at update k, use shift(schedule, steps=-k).")
+]
 Counts = Annotated[Iterable[int], list_of(count)]
 Milestones = Annotated[Iterable[int], _milestones]
 Points = Annotated[Iterable[tuple[float, float]], _points]

@@ -1,7 +1,7 @@
 """Schedules by name, from plain values."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from longstride._messages import unknown
@@ -85,6 +85,6 @@ def _build(config: Mapping[str, Any], inherited_lr: Any) -> Schedule:
 def _with_schedules_built(value: Any, lr: Any) -> Any:
     if isinstance(value, Mapping) and "schedule" in value:
         return _build(value, lr)
-    if isinstance(value, list | tuple):
+    if isinstance(value, Sequence) and not isinstance(value, str):
         return [_with_schedules_built(item, lr) for item in value]
     return value

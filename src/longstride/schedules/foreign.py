@@ -116,7 +116,7 @@ def _detached(scheduler: LRScheduler) -> LRScheduler:
     optimizer = scheduler.optimizer
     groups = [
         copy.deepcopy({key: value for key, value in group.items() if key != "params"})
-        | {"params": [torch.zeros(())]}
+        | {"params": [torch.zeros((), dtype=torch.float32, device="cpu")]}
         for group in optimizer.param_groups
     ]
     stand_in = torch.optim.Optimizer(groups, copy.deepcopy(dict(optimizer.defaults)))

@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from longstride._messages import plot_label
 from longstride.schedules.arguments import count
 from longstride.schedules.base import Schedule
 from longstride.schedules.foreign import ScheduleLike, as_schedule
@@ -81,7 +82,7 @@ def plot(
 
     ax = ax or _new_axes(on_screen=path is None)
     for label, values in lines:
-        ax.plot(updates, values, label=label)
+        ax.plot(updates, values, label=plot_label(label))
     ax.set(xlabel="update", ylabel="value")
     ax.grid(alpha=0.3)
     if len(curves) > 1 or isinstance(schedules, Mapping):

@@ -2,10 +2,13 @@
 
 import platform
 from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
+import numba
 import numpy as np
 import torch
-from llvmlite import binding
+from numba.core.codegen import get_host_cpu_features
 from torch import Tensor
 
 from longstride.backends import passes
@@ -17,16 +20,25 @@ from longstride.backends.rule import HANDED
 
 # In elements. Past this, the scratch would push the weights out of the cache.
 _LARGEST_SCRATCH = 1 << 22
+_CONFIG: Any = numba.config
 
 
 def obstacle(device: torch.device, dtypes: Sequence[torch.dtype]) -> str | None:
     """Why this back end cannot serve such tensors, or None."""
     if device.type != "cpu":
         return f"it is on {device}, and Numba's kernels run on the CPU"
-    is_x86 = platform.machine() in ("x86_64", "AMD64")
-    if torch.float16 in dtypes and is_x86 and not binding.get_host_cpu_features().get("f16c"):
-        return "this processor has no float16 instructions"
+    if _CONFIG.DISABLE_JIT:
+        return "NUMBA_DISABLE_JIT is set"
+    if torch.float16 in dtypes and platform.machine() in ("x86_64", "AMD64") and not _can_convert_float16():
+        return "this processor, or the one that Numba is set to compile for, has no float16 instructions"
     return None
+
+
+@cache
+def _can_convert_float16() -> bool:
+    """Without x86's instructions for it, LLVM calls a function that is not there, and ends the process."""
+    features = get_host_cpu_features() if _CONFIG.CPU_FEATURES is None else _CONFIG.CPU_FEATURES
+    return "+f16c" in features.split(",") and "-avx" not in features.split(",")
 
 
 class FusedBatch(TableBatch):
@@ -42,7 +54,7 @@ class FusedBatch(TableBatch):
         writes = "weight" in dict(variant.columns)
         self._measure = compiled_pass(variant, passes.measure) if variant.rule.measure else 0
         self._update = compiled_pass(variant, passes.update) if writes else 0
-        self._scratch, self._handing_kernels = torch.empty(0), []
+        self._scratch, self._handing_kernels = self.sums.new_empty(0), []
         if self._measure and self.sizes.max() > 2 * loops.BLOCK:
             handing = variant._replace(columns=(*variant.columns, (HANDED, variant.compute_dtype)))
             if HANDED in passes.trace(handing, passes.measure).columns:

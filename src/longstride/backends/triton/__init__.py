@@ -34,6 +34,9 @@ class FusedBatch(TableBatch):
         # One row for each term. The gradients' have their own, as they are added up after the rule's are made.
         self._partials, self._grad_partials = (self.sums.new_zeros(2, max(1, len(owners))) for _ in range(2))
 
+    def buffers(self) -> list[Tensor]:
+        return [self.sums, self._owners, self._partials, self._grad_partials, *self._upload.buffers()]
+
     def release(self) -> None:
         self._table_on_device = None
 

@@ -1,13 +1,23 @@
 """ignite's parameter schedulers, as driven at `Events.ITERATION_STARTED`.
 
-`param_name` is accepted and has no effect: `ls.Scheduler`'s `key` says what a schedule drives.
+`param_name` and `save_history` are accepted and have no effect: `ls.Scheduler`'s `key` says what a schedule drives.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Annotated
 
-from longstride.schedules.arguments import Count, Counts, Flag, NonNegative, Points, Positive, PositiveCount
+from longstride.schedules.arguments import (
+    Count,
+    Counts,
+    Flag,
+    NonNegative,
+    Points,
+    Positive,
+    PositiveCount,
+    only,
+)
 from longstride.schedules.base import Schedule
 from longstride.schedules.combinators import add, concat, lasting
 from longstride.schedules.cycles import repeat
@@ -23,6 +33,11 @@ __all__ = [
     "create_lr_scheduler_with_warmup",
 ]
 
+AnyGroup = Annotated[
+    None, only(None, "to drive one group, give ls.Scheduler a list with None for the others.")
+]
+NoOutput = Annotated[None, only(None, "schedules.simulate gives the values.")]
+
 
 @preset
 def create_lr_scheduler_with_warmup(
@@ -32,6 +47,8 @@ def create_lr_scheduler_with_warmup(
     warmup_duration: Count,
     warmup_end_value: NonNegative | None = None,
     lr: NonNegative | None = None,
+    save_history: Flag = False,
+    output_simulated_values: NoOutput = None,
 ) -> Schedule:
     """A line, `start + (end - start)·k / (W - 1)`, in front of any schedule.
 
@@ -67,7 +84,13 @@ def create_lr_scheduler_with_warmup(
 
 
 @preset
-def PiecewiseLinear(milestones_values: Points, *, param_name: str = "lr") -> Schedule:
+def PiecewiseLinear(
+    milestones_values: Points,
+    *,
+    param_name: str = "lr",
+    save_history: Flag = False,
+    param_group_index: AnyGroup = None,
+) -> Schedule:
     """Straight lines through the milestones, and flat outside them.
 
     Args:
@@ -98,6 +121,8 @@ def LinearCyclicalScheduler(
     warmup_duration: Count = 0,
     monotonic: Flag = False,
     param_name: str = "lr",
+    save_history: Flag = False,
+    param_group_index: AnyGroup = None,
 ) -> Schedule:
     """Triangles `a → b → a`, with `b` at the middle of the cycle; or with `monotonic`, lines `a → b`.
 
@@ -144,6 +169,8 @@ def CosineAnnealingScheduler(
     end_value_mult: NonNegative = 1.0,
     warmup_duration: Count = 0,
     param_name: str = "lr",
+    save_history: Flag = False,
+    param_group_index: AnyGroup = None,
 ) -> Schedule:
     """Cosines with restarts: `b + (a - b)·(1 + cos(πj / n)) / 2` at step `j` of a cycle of length `n`.
 
@@ -202,7 +229,7 @@ def _cycles(
 
 
 @preset
-def ConcatScheduler(schedulers: Inners, *, durations: Counts) -> Schedule:
+def ConcatScheduler(schedulers: Inners, *, durations: Counts, save_history: Flag = False) -> Schedule:
     """Each schedule for its duration, with its clock from 0. The last one runs on.
 
     Args:

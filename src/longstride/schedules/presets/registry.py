@@ -39,9 +39,15 @@ def preset(compose: Callable[Arguments, Schedule]) -> Callable[Arguments, Schedu
     return build
 
 
-def warn(message: str) -> None:
-    """Warn from inside a preset, pointing at the line that called it."""
-    warnings.warn(message, UserWarning, stacklevel=4)
+def warn(message: str, helpers: int = 0) -> None:
+    """Warn from inside a preset, or from so many `helpers` below one, pointing at the line that called it."""
+    warnings.warn(message, UserWarning, stacklevel=4 + helpers)
+
+
+def overlong_warmup(warmup: float, run: float, names: str) -> str:
+    return (
+        f"The warm-up ({warmup:g} updates) is longer than the run ({run:g}), so it never ends: check {names}."
+    )
 
 
 def after_warmup(warmup: float, run: float, names: str) -> float:

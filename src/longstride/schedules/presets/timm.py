@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
-from longstride.schedules.arguments import Flag, Length, NonNegative, Period, Positive, PositiveCount
+from typing import Annotated
+
+from longstride.schedules.arguments import (
+    Flag,
+    Length,
+    NonNegative,
+    Number,
+    Period,
+    Positive,
+    PositiveCount,
+    only,
+)
 from longstride.schedules.base import ROUNDING, Schedule
 from longstride.schedules.combinators import add, warmup, warp
 from longstride.schedules.cycles import repeat
-from longstride.schedules.presets.registry import after_warmup, preset, under_ramp, warn
+from longstride.schedules.presets.registry import overlong_warmup, preset, under_ramp, warn
 from longstride.schedules.shapes import cosine, exponential
 
 __all__ = ["CosineLRScheduler", "StepLRScheduler"]
+
+NoNoise = Annotated[None, only(None, "the presets add no noise.")]
 
 _IN_EPOCHS = (
     "With t_in_epochs=True the schedule's steps are epochs, which suits an ls.Scheduler stepped once an "
@@ -20,7 +33,6 @@ _IN_EPOCHS = (
 @preset
 def CosineLRScheduler(
     lr: NonNegative,
-    *,
     t_initial: Period,
     lr_min: NonNegative = 0.0,
     cycle_mul: Positive = 1.0,
@@ -30,7 +42,12 @@ def CosineLRScheduler(
     warmup_lr_init: NonNegative = 0.0,
     warmup_prefix: Flag = False,
     t_in_epochs: Flag = False,
+    noise_range_t: NoNoise = None,
+    noise_pct: Number = 0.67,
+    noise_std: Number = 1.0,
+    noise_seed: Number = 42,
     k_decay: Positive = 1.0,
+    initialize: Flag = True,
 ) -> Schedule:
     """Cosine cycles: `lr_min + (lr·cycle_decay^i - lr_min)·(1 + cos(π(j / n)^k_decay)) / 2`.
 
@@ -47,6 +64,8 @@ def CosineLRScheduler(
         warmup_lr_init: The rate of update 0, if there is a warm-up.
         warmup_prefix: If false, the warm-up hides the start of the cosine, and `lr` is never reached.
         t_in_epochs: Changes no value: a schedule counts whatever is stepped.
+        noise_range_t: Must be None.
+        noise_pct, noise_std, noise_seed, initialize: No effect.
         k_decay: Above 1, the rate stays high for longer.
 
     Example:
@@ -66,21 +85,25 @@ def CosineLRScheduler(
     else:
         # Only the peak decays, so the floor's share of each value is repeated by itself.
         curve = add(cycles(lr, 0.0, cycle_decay), cycles(0.0, lr_min, 1.0))
-    if not warmup_prefix and curve.length is not None:
-        after_warmup(warmup_t, curve.length, "warmup_t and t_initial")
+    if not warmup_prefix and curve.length is not None and warmup_t > curve.length:
+        warn(overlong_warmup(warmup_t, curve.length, "warmup_t and t_initial"))
     return _warmed(curve, lr, warmup_t, warmup_lr_init, warmup_prefix)
 
 
 @preset
 def StepLRScheduler(
     lr: NonNegative,
-    *,
     decay_t: Period,
     decay_rate: NonNegative = 1.0,
     warmup_t: Length = 0,
     warmup_lr_init: NonNegative = 0.0,
     warmup_prefix: Flag = True,
     t_in_epochs: Flag = False,
+    noise_range_t: NoNoise = None,
+    noise_pct: Number = 0.67,
+    noise_std: Number = 1.0,
+    noise_seed: Number = 42,
+    initialize: Flag = True,
 ) -> Schedule:
     """Stairs, `lr·decay_rate^(t // decay_t)`, with the warm-up arguments of `CosineLRScheduler`.
 

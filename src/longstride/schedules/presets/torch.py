@@ -5,17 +5,26 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
+from collections.abc import Iterable
 from itertools import pairwise
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from longstride.schedules.arguments import (
     Flag,
+    LastEpoch,
+    Length,
     Milestones,
     NonNegative,
+    Number,
     Period,
     Positive,
     PositiveCount,
     Share,
+    list_of,
+    number,
+    tidy,
 )
 from longstride.schedules.base import Schedule
 from longstride.schedules.combinators import concat, lasting, shift
@@ -38,7 +47,9 @@ __all__ = [
 
 
 @preset
-def StepLR(lr: NonNegative, *, step_size: PositiveCount, gamma: NonNegative = 0.1) -> Schedule:
+def StepLR(
+    lr: NonNegative, step_size: PositiveCount, gamma: NonNegative = 0.1, last_epoch: LastEpoch = -1
+) -> Schedule:
     """Stairs: `lr·gamma^(k // step_size)`.
 
     Example:
@@ -49,7 +60,7 @@ def StepLR(lr: NonNegative, *, step_size: PositiveCount, gamma: NonNegative = 0.
 
 
 @preset
-def ExponentialLR(lr: NonNegative, *, gamma: NonNegative) -> Schedule:
+def ExponentialLR(lr: NonNegative, gamma: NonNegative, last_epoch: LastEpoch = -1) -> Schedule:
     """Smooth decay: `lr·gamma^k`.
 
     Example:
@@ -59,21 +70,39 @@ def ExponentialLR(lr: NonNegative, *, gamma: NonNegative) -> Schedule:
     return exponential(lr, factor=gamma)
 
 
+def _any_milestones(name: str, values: Any) -> tuple[float, ...]:
+    """In any order, or as the Counter that the original turns them into."""
+    listed = values.elements() if isinstance(values, Counter) else values
+    return tuple(sorted(map(tidy, list_of(number)(name, listed))))
+
+
 @preset
-def MultiStepLR(lr: NonNegative, *, milestones: Milestones, gamma: NonNegative = 0.1) -> Schedule:
+def MultiStepLR(
+    lr: NonNegative,
+    milestones: Annotated[Iterable[float], _any_milestones],
+    gamma: NonNegative = 0.1,
+    last_epoch: LastEpoch = -1,
+) -> Schedule:
     """`lr·gamma^n`, where `n` counts the milestones up to and including `k`. Repeated ones count again.
 
     Example:
         >>> MultiStepLR(1.0, milestones=[30, 60], gamma=0.5)
         piecewise([(0, 1.0), (30, 0.5), (60, 0.25)], interpolate=False)
     """
-    points = [(step, lr * gamma**passed) for passed, step in enumerate([0, *milestones])]
+    reached = [step for step in milestones if step >= 0 and step % 1 == 0]
+    if missed := sorted(set(milestones) - set(reached)):
+        warn(f"No update has the number {missed[0]}, so that milestone has no effect, as in the original.")
+    points = [(step, lr * gamma**passed) for passed, step in enumerate([0, *reached])]
     return piecewise(points, interpolate=False)
 
 
 @preset
 def LinearLR(
-    lr: NonNegative, *, start_factor: Share = 1 / 3, end_factor: Share = 1.0, total_iters: PositiveCount = 5
+    lr: NonNegative,
+    start_factor: Share = 1 / 3,
+    end_factor: Share = 1.0,
+    total_iters: Length = 5,
+    last_epoch: LastEpoch = -1,
 ) -> Schedule:
     """A line from `lr·start_factor` to `lr·end_factor`, which it reaches at update `total_iters`.
 
@@ -81,22 +110,37 @@ def LinearLR(
         >>> LinearLR(1.0, start_factor=0.5)
         linear(0.5, 1.0, steps=5)
     """
-    return linear(lr * start_factor, lr * end_factor, steps=total_iters)
+    line = linear(lr * start_factor, lr * end_factor, steps=total_iters)
+    return _until_last_update(line, lr * start_factor, total_iters)
 
 
 @preset
-def PolynomialLR(lr: NonNegative, *, total_iters: PositiveCount = 5, power: Positive = 1.0) -> Schedule:
+def PolynomialLR(
+    lr: NonNegative, total_iters: Length = 5, power: Positive = 1.0, last_epoch: LastEpoch = -1
+) -> Schedule:
     """`lr·(1 - k / total_iters)^power`, and then 0.
 
     Example:
         >>> PolynomialLR(1.0, total_iters=4, power=2)(2)
         0.25
     """
-    return polynomial(lr, 0.0, steps=total_iters, power=power)
+    return _until_last_update(polynomial(lr, 0.0, steps=total_iters, power=power), lr, total_iters)
+
+
+def _until_last_update(curve: Schedule, first: float, total_iters: float) -> Schedule:
+    """torch changes the rate at whole updates up to `total_iters`, so a curve may stop short of its end."""
+    last = math.floor(total_iters)
+    if not last:
+        return constant(first, steps=0)
+    return (
+        curve if last == total_iters else concat(lasting(curve, steps=last), constant(curve(last), steps=0))
+    )
 
 
 @preset
-def CosineAnnealingLR(lr: NonNegative, *, T_max: Period, eta_min: NonNegative = 0.0) -> Schedule:
+def CosineAnnealingLR(
+    lr: NonNegative, T_max: Period, eta_min: NonNegative = 0.0, last_epoch: LastEpoch = -1
+) -> Schedule:
     """`eta_min + (lr - eta_min)·(1 + cos(πk / T_max)) / 2`, which rises again after `T_max`.
 
     Example:
@@ -109,10 +153,11 @@ def CosineAnnealingLR(lr: NonNegative, *, T_max: Period, eta_min: NonNegative = 
 @preset
 def CosineAnnealingWarmRestarts(
     lr: NonNegative,
-    *,
     T_0: PositiveCount,
     T_mult: PositiveCount = 1,
     eta_min: NonNegative = 0.0,
+    last_epoch: LastEpoch = -1,
+    *,
     steps_per_epoch: PositiveCount | None = None,
 ) -> Schedule:
     """Cosines from `lr` to `eta_min`, in cycles of `T_0·T_mult^i` updates.
@@ -131,16 +176,18 @@ def CosineAnnealingWarmRestarts(
 @preset
 def OneCycleLR(
     max_lr: NonNegative,
-    *,
     total_steps: PositiveCount | None = None,
     epochs: PositiveCount | None = None,
     steps_per_epoch: PositiveCount | None = None,
     pct_start: Share = 0.3,
     anneal_strategy: Literal["cos", "linear"] = "cos",
     cycle_momentum: Flag = False,
+    base_momentum: Number = 0.85,
+    max_momentum: Number = 0.95,
     div_factor: Positive = 25.0,
     final_div_factor: Positive = 1e4,
     three_phase: Flag = False,
+    last_epoch: LastEpoch = -1,
 ) -> Schedule:
     """Up from `a = max_lr / div_factor` to `max_lr`, and down to `a / final_div_factor` at update `T - 1`.
 
@@ -155,6 +202,7 @@ def OneCycleLR(
         pct_start: The share of the run that rises.
         anneal_strategy: The shape of each piece.
         cycle_momentum: Must be false, though torch's default is true: a schedule is one curve.
+        base_momentum, max_momentum: No effect, since the momentum is not cycled.
         div_factor: The peak over the first rate.
         final_div_factor: The first rate over the last.
         three_phase: Return to `a` at update `2P` before the final fall.
@@ -204,7 +252,9 @@ def OneCycleLR(
 
 
 @preset
-def SequentialLR(schedulers: Inners, *, milestones: Milestones, lr: NonNegative | None = None) -> Schedule:
+def SequentialLR(
+    schedulers: Inners, milestones: Milestones, last_epoch: LastEpoch = -1, *, lr: NonNegative | None = None
+) -> Schedule:
     """Each schedule from its milestone on, with its clock from 0.
 
     Args:

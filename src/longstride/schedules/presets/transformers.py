@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from typing import Literal
 
-from longstride.schedules.arguments import Length, NonNegative, Period, Positive
+from longstride.schedules.arguments import LastEpoch, Length, NonNegative, Period, Positive
 from longstride.schedules.base import Schedule
-from longstride.schedules.combinators import concat, lasting, warmup, warp
+from longstride.schedules.combinators import concat, lasting, shift, warmup, warp
 from longstride.schedules.cycles import repeat
-from longstride.schedules.presets.registry import after_warmup, preset, wave
+from longstride.schedules.presets.registry import overlong_warmup, preset, warn, wave
 from longstride.schedules.shapes import constant, cosine, inverse_sqrt, linear, polynomial
 
 __all__ = [
@@ -28,7 +28,9 @@ __all__ = [
 
 
 def _decay_steps(num_warmup_steps: float, num_training_steps: float) -> float:
-    return after_warmup(num_warmup_steps, num_training_steps, "num_warmup_steps and num_training_steps")
+    if num_warmup_steps > num_training_steps:
+        warn(overlong_warmup(num_warmup_steps, num_training_steps, "num_warmup_steps"), helpers=1)
+    return max(0, num_training_steps - num_warmup_steps)
 
 
 def _waves(high: float, low: float, steps: float, num_cycles: float) -> Schedule:
@@ -45,7 +47,9 @@ def _up_to(lr: float, num_warmup_steps: float, decay: Schedule) -> Schedule:
 
 
 @preset
-def get_constant_schedule_with_warmup(lr: NonNegative, *, num_warmup_steps: Length) -> Schedule:
+def get_constant_schedule_with_warmup(
+    lr: NonNegative, num_warmup_steps: Length, last_epoch: LastEpoch = -1
+) -> Schedule:
     """A warm-up of `num_warmup_steps` updates from 0, and then `lr`.
 
     Example:
@@ -57,7 +61,7 @@ def get_constant_schedule_with_warmup(lr: NonNegative, *, num_warmup_steps: Leng
 
 @preset
 def get_linear_schedule_with_warmup(
-    lr: NonNegative, *, num_warmup_steps: Length, num_training_steps: Length
+    lr: NonNegative, num_warmup_steps: Length, num_training_steps: Length, last_epoch: LastEpoch = -1
 ) -> Schedule:
     """A warm-up from 0 to `lr`, and then a line that reaches 0 at update `num_training_steps`.
 
@@ -72,7 +76,11 @@ def get_linear_schedule_with_warmup(
 
 @preset
 def get_cosine_schedule_with_warmup(
-    lr: NonNegative, *, num_warmup_steps: Length, num_training_steps: Length, num_cycles: NonNegative = 0.5
+    lr: NonNegative,
+    num_warmup_steps: Length,
+    num_training_steps: Length,
+    num_cycles: NonNegative = 0.5,
+    last_epoch: LastEpoch = -1,
 ) -> Schedule:
     """A warm-up from 0, and then `lr·(1 + cos(2π·num_cycles·p)) / 2`, which rises again after the run.
 
@@ -90,10 +98,10 @@ def get_cosine_schedule_with_warmup(
 @preset
 def get_cosine_with_min_lr_schedule_with_warmup(
     lr: NonNegative,
-    *,
     num_warmup_steps: Length,
     num_training_steps: Length,
     num_cycles: NonNegative = 0.5,
+    last_epoch: LastEpoch = -1,
     min_lr: NonNegative | None = None,
     min_lr_rate: NonNegative | None = None,
 ) -> Schedule:
@@ -117,7 +125,11 @@ def get_cosine_with_min_lr_schedule_with_warmup(
 
 @preset
 def get_cosine_with_hard_restarts_schedule_with_warmup(
-    lr: NonNegative, *, num_warmup_steps: Length, num_training_steps: Length, num_cycles: Positive = 1
+    lr: NonNegative,
+    num_warmup_steps: Length,
+    num_training_steps: Length,
+    num_cycles: NonNegative = 1,
+    last_epoch: LastEpoch = -1,
 ) -> Schedule:
     """A warm-up from 0, `num_cycles` equal cosines from `lr` to 0, and 0 from `num_training_steps` on.
 
@@ -129,8 +141,8 @@ def get_cosine_with_hard_restarts_schedule_with_warmup(
         [1.0, 0.5, 1.0, 0.5, 0.0]
     """
     steps = _decay_steps(num_warmup_steps, num_training_steps)
-    if not steps:
-        return warmup(concat(constant(lr, steps=1), constant(0.0, steps=0)), steps=num_warmup_steps)
+    if not steps or not num_cycles:
+        return warmup(concat(constant(lr, steps=steps or 1), constant(0.0, steps=0)), steps=num_warmup_steps)
     restarts = lasting(repeat(cosine(lr, 0.0, steps=steps / num_cycles)), steps=steps)
     return warmup(concat(restarts, constant(0.0, steps=0)), steps=num_warmup_steps)
 
@@ -138,11 +150,11 @@ def get_cosine_with_hard_restarts_schedule_with_warmup(
 @preset
 def get_polynomial_decay_schedule_with_warmup(
     lr: NonNegative,
-    *,
     num_warmup_steps: Length,
     num_training_steps: Length,
     lr_end: NonNegative = 1e-7,
     power: Positive = 1.0,
+    last_epoch: LastEpoch = -1,
 ) -> Schedule:
     """A warm-up from 0, and then `lr_end + (lr - lr_end)·(1 - p)^power`.
 
@@ -160,7 +172,7 @@ def get_polynomial_decay_schedule_with_warmup(
 
 @preset
 def get_inverse_sqrt_schedule(
-    lr: NonNegative, *, num_warmup_steps: Length, timescale: Period | None = None
+    lr: NonNegative, num_warmup_steps: Length, timescale: Period | None = None, last_epoch: LastEpoch = -1
 ) -> Schedule:
     """A warm-up from 0, and then `lr / √(1 + (k - num_warmup_steps) / timescale)`.
 
@@ -176,7 +188,6 @@ def get_inverse_sqrt_schedule(
 @preset
 def get_wsd_schedule(
     lr: NonNegative,
-    *,
     num_warmup_steps: Length,
     num_decay_steps: Length,
     num_training_steps: Length | None = None,
@@ -185,6 +196,7 @@ def get_wsd_schedule(
     decay_type: Literal["linear", "cosine", "1-sqrt"] = "cosine",
     min_lr_ratio: NonNegative = 0,
     num_cycles: NonNegative = 0.5,
+    last_epoch: LastEpoch = -1,
 ) -> Schedule:
     """Warm-up, stable, decay: from `m = lr·min_lr_ratio` up to `lr`, flat, down to `m`, and then `m`.
 
@@ -207,10 +219,11 @@ def get_wsd_schedule(
     if num_stable_steps is None:
         if num_training_steps is None:
             raise ValueError("give num_training_steps or num_stable_steps.")
-        num_stable_steps = _decay_steps(num_warmup_steps, num_training_steps) - num_decay_steps
+        num_stable_steps = num_training_steps - num_warmup_steps - num_decay_steps
         if num_stable_steps < 0:
-            raise ValueError(
-                f"num_warmup_steps and num_decay_steps are longer than the run ({num_training_steps})."
+            warn(
+                f"num_warmup_steps and num_decay_steps are longer than the run ({num_training_steps}), so the "
+                "warm-up hides the start of the fall."
             )
     floor = lr * min_lr_ratio
     rises = {
@@ -223,5 +236,7 @@ def get_wsd_schedule(
         "cosine": _waves(lr, floor, num_decay_steps, num_cycles),
         "1-sqrt": warp(linear(lr, floor, steps=num_decay_steps), power=0.5),
     }
-    stable = constant(lr, steps=num_stable_steps)
-    return concat(rises[warmup_type], stable, falls[decay_type], constant(floor, steps=0))
+    stable, fall = constant(lr, steps=max(0, num_stable_steps)), falls[decay_type]
+    if num_stable_steps < 0:
+        fall = shift(fall, steps=num_stable_steps)
+    return concat(rises[warmup_type], stable, fall, constant(floor, steps=0))

@@ -1,0 +1,54 @@
+"""Pickles that releases wrote. A failure here means that users' files have stopped loading."""
+
+import pickle
+
+import pytest
+import torch
+
+import longstride as ls
+from tests.fixtures.pickles import make
+
+every_release = pytest.mark.parametrize("path", sorted(make.FOLDER.glob("*.pt")), ids=lambda path: path.stem)
+pytestmark = pytest.mark.filterwarnings("ignore:.*as in the original")
+
+
+def assert_goes_on(thing, expected, name):
+    assert make.going_on(thing) == pytest.approx(expected, rel=1e-4, abs=1e-9), name
+
+
+@every_release
+def test_functions_and_classes_resolve_to_todays(path):
+    names = torch.load(path)["names"]
+    assert {name: pickle.loads(raw) for name, raw in names.items()}.items() <= make.public_names().items()
+
+
+@every_release
+def test_objects_go_on_as_they_did_then(path):
+    record = torch.load(path)
+    for name, raw in record["objects"].items():
+        assert_goes_on(pickle.loads(raw), record["expected"][name], name)
+
+
+@every_release
+def test_configs_and_states_go_on_as_they_did_then(path):
+    record = torch.load(path)
+    for name, config in record["configs"].items():
+        assert_goes_on(ls.schedules.from_config(config), record["expected"][name], name)
+    fresh = dict(make.schedulers(), NoiseScale=ls.NoiseScale(torch.nn.Linear(3, 1)))
+    for name, state in record["states"].items():
+        fresh[name].load_state_dict(state)
+        assert fresh[name].state_dict().items() >= state.items()
+
+
+@every_release
+def test_an_option_added_since_takes_its_dialects_value(path, monkeypatch):
+    catalog = ls.LAMB._catalog
+    dialects = {**catalog.dialects, "timm": {**catalog.dialects["timm"], "cautious": True}}
+    monkeypatch.setattr(
+        ls.LAMB, "_catalog", catalog._replace(off={**catalog.off, "cautious": False}, dialects=dialects)
+    )
+    record = torch.load(path)
+    for name, value in (("LAMB-timm", True), ("LAMB-optax", False)):
+        optimizer = pickle.loads(record["objects"][name])
+        assert [each["cautious"] for each in (optimizer.defaults, *optimizer.param_groups)] == [value] * 3
+        assert_goes_on(optimizer, record["expected"][name], name)
