@@ -69,6 +69,17 @@ def built_by_zero_redundancy() -> bool:
     return module is not None and any(frame.f_globals is vars(module) for frame, _ in walk_stack(None))
 
 
+def stop_loader(iterator: Any) -> None:
+    """End the workers of a DataLoader's iterator now, and kill any that stay.
+
+    torch does this only when the iterator is freed, which the traceback of an exception prevents.
+    """
+    if hasattr(iterator, "_workers"):
+        iterator._shutdown_workers()
+        for worker in iterator._workers:
+            worker.kill()
+
+
 def native_library() -> ctypes.CDLL:
     """torch's extension module, through which the symbols of the libraries that it links can be found."""
     return ctypes.CDLL(torch._C.__file__)
@@ -97,8 +108,8 @@ class NativeAccess(NamedTuple):
 def native_access() -> NativeAccess | None:
     """Found by looking at tensors whose fields are known. None where torch does not offer it."""
     try:
-        plain = torch.empty(2, device="cpu")
-        probes = (plain, plain._neg_view(), torch.empty(2, device="meta"))
+        plain = torch.empty(2, dtype=torch.float32, device="cpu")
+        probes = (plain, plain._neg_view(), torch.empty_like(plain, device="meta"))
         handle = _offset({id(each): each._cdata for each in probes}, Tensor.__basicsize__)
         keys = _offset({each._cdata: torch._C._dispatch_keys(each).raw_repr() for each in probes}, 256)
         getters = [getattr(native_library(), f"aoti_torch_get_{name}") for name in NativeAccess._fields[2:]]

@@ -1,19 +1,21 @@
 """The commands and their flags. Each imports its machinery only when it runs."""
 
 import io
-import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
 
-from longstride._messages import unknown
+from longstride import _launcher
+from longstride._messages import printable, unknown
+from longstride._signals import Stopped
 from longstride.bench.command import bench
-from longstride.train.errors import Interrupted, TrainingError
+from longstride.train.errors import TrainingError
 from longstride.train.recipe import Recipe
 from longstride.train.recipe_file import bundled, load_recipe
 
@@ -118,6 +120,7 @@ def sweep(
     overrides: SetOption = None,
 ) -> None:
     """Try every combination of values, and choose on a validation split. It resumes, as train does."""
+    from longstride.tune.flags import Flags
     from longstride.tune.sweep import sweep
 
     def load(name: str, more: Sequence[str]) -> Recipe:
@@ -125,7 +128,15 @@ def sweep(
 
     if data is not None and any(option.partition("=")[0].strip() == "data.path" for option in over or []):
         raise TrainingError("--data would replace every value of --over data.path. Leave out one of them.")
-    sweep(names, over or [], load, out and out.expanduser(), by=by, jobs=jobs)
+    sweep(
+        names,
+        over or [],
+        load,
+        out and out.expanduser(),
+        by=by,
+        jobs=jobs,
+        given=Flags(overrides or [], data),
+    )
 
 
 @app.command()
@@ -146,9 +157,12 @@ def advise(
     loaded = _load(recipe, data, overrides)
 
     from longstride.tune.advise import advise
+    from longstride.tune.flags import Flags
 
     asked: dict[str, Any] = {"batch_size": batch_size, "length": length, "nproc": nproc}
-    advise(loaded, out and out.expanduser(), name=Path(recipe).stem, overrides=overrides or [], **asked)
+    advise(
+        loaded, out and out.expanduser(), name=Path(recipe).stem, given=Flags(overrides or [], data), **asked
+    )
 
 
 app.command()(bench)
@@ -173,17 +187,19 @@ def run(arguments: list[str] | None = None) -> None:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             app(arguments, prog_name="longstride")
-    except Interrupted as error:
+    except Stopped as error:
         _exit(str(error), 128 + error.signal_number)
     except expected as error:
         _exit(f"Error: {error}", 1)
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
-    print(f"Warning: {message}", file=sys.stderr)
+    print(printable(f"Warning: {message}"), file=sys.stderr)
 
 
 def _exit(message: str, status: int) -> NoReturn:
-    rank = f"[rank {os.environ['RANK']}] " if "RANK" in os.environ else ""
-    sys.stderr.write(f"{rank}{message}\n")
+    with suppress(OSError):  # The message may be about the launcher's variables themselves.
+        if placement := _launcher.placement():
+            message = f"[rank {placement.rank}] {message}"
+    sys.stderr.write(printable(message) + "\n")
     sys.exit(status)

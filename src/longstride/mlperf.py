@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from longstride import _launcher
 from longstride._messages import unknown
 from longstride.scheduler import Scheduler
 from longstride.schedules import Schedule, lasting, linear, polynomial, warmup
@@ -145,8 +146,9 @@ class Log:
 def _on_rank_zero() -> bool:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank() == 0
-    # torchrun sets this before there is a process group, which is when `init_start` is logged.
-    return os.environ.get("RANK", "0") == "0"
+    # `init_start` is logged before there is a process group.
+    placement = _launcher.placement()
+    return os.environ.get("RANK", "0") == "0" if placement is None else placement.rank == 0
 
 
 def _plain(value: Any) -> Any:

@@ -5,12 +5,14 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
 
+from longstride import _signals
 from longstride._messages import unknown
 from longstride.bench import report
 from longstride.bench.models import SHAPES
@@ -113,20 +115,26 @@ def _work(request: dict[str, Any], nproc: int, environment: dict[str, str] | Non
         "--local-addr=127.0.0.1",
         f"--nproc-per-node={nproc}",
     ]
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "outcome.json")
-        command = [
-            sys.executable,
-            *torchrun * (nproc > 1),
-            "-m",
-            "longstride.bench.worker",
-            json.dumps(request),
-            str(output),
-        ]
-        done = subprocess.run(command, env=os.environ | (environment or {}), capture_output=True, text=True)
-        if done.returncode:
-            cause = (
-                done.stderr.strip()[-2000:] or "No message: it may have run out of memory. Try fewer --case."
-            )
-            raise ValueError(f"A benchmark process ended with status {done.returncode}.\n{cause}")
+    with _signals.deferred() as stop, tempfile.TemporaryDirectory() as folder:
+        output, log = Path(folder, "outcome.json"), Path(folder, "log.txt")
+        worker = ["-m", "longstride.bench.worker", json.dumps(request), str(output)]
+        with (
+            log.open("wb") as printed,
+            subprocess.Popen(
+                [sys.executable, *torchrun * (nproc > 1), *worker],
+                env=os.environ | (environment or {}),
+                stdout=subprocess.DEVNULL,
+                stderr=printed,
+            ) as process,
+        ):
+            # Seldom, so as not to disturb the timings.
+            while process.poll() is None and not stop.signal_number:
+                time.sleep(0.25)
+            process.terminate()
+        if stop.signal_number:
+            return {}  # Leaving the block raises.
+        if process.returncode:
+            cause = log.read_text(errors="replace").strip()[-2000:]
+            cause = cause or "No message: it may have run out of memory. Try fewer --case."
+            raise ValueError(f"A benchmark process ended with status {process.returncode}.\n{cause}")
         return json.loads(output.read_text())

@@ -12,7 +12,8 @@ def update_average(average: nn.Module, model: nn.Module, decay: float, updates: 
     The decay starts low, or with 0.9999 the initial weights would dominate for 10,000 updates.
     """
     # A tensor, because XLA may compile a new graph for each value of a number.
-    weight = torch.tensor(1 - min(decay, (1 + updates) / (10 + updates)))
+    share = 1 - min(decay, (1 + updates) / (10 + updates))
+    weight = torch.tensor(share, dtype=torch.float32, device="cpu")
     weight = weight.to(next(model.parameters()).device)
     for averaged, current in zip(average.parameters(), model.parameters(), strict=True):
         _local(averaged).lerp_(_local(current), weight)

@@ -6,21 +6,23 @@ same batches at any world size, and why resuming needs no saved generator.
 
 import hashlib
 import math
-import random
+import pickle
 import signal
 import sys
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
-from longstride import _gloo
+from longstride import _gloo, _signals, _torch
 from longstride.train.data import Examples
 from longstride.train.errors import TrainingError
+from longstride.train.host import on_host, seed_host
 from longstride.train.units import Timeline
 
 
@@ -82,13 +84,6 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little")
 
 
-def seed_host(seed: int) -> None:
-    """Seed the three generators that data sets and models draw from on the CPU."""
-    torch.default_generator.manual_seed(seed)
-    np.random.seed(seed)
-    random.seed(seed)
-
-
 class Fetcher(Dataset[MicroBatch | TrainingError]):
     """Turns a piece into tensors. Each example's augmentation has a seed of its own."""
 
@@ -102,10 +97,11 @@ class Fetcher(Dataset[MicroBatch | TrainingError]):
             return error  # Raised in a worker, it would be wrapped in that worker's traceback.
 
     def fetch(self, piece: Piece) -> MicroBatch:
-        if type(self.examples) is TensorDataset:
-            pair = self.examples[torch.from_numpy(piece.indices)]
-        else:
-            pair = default_collate([self._example(i, piece.epoch) for i in piece.indices.tolist() or [0]])
+        with on_host():
+            if type(self.examples) is TensorDataset:
+                pair = self.examples[torch.from_numpy(piece.indices)]
+            else:
+                pair = default_collate([self._example(i, piece.epoch) for i in piece.indices.tolist() or [0]])
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TrainingError("Each example of a data set must be a pair: (input, target).")
         if len(piece.indices) == 0:
@@ -114,7 +110,10 @@ class Fetcher(Dataset[MicroBatch | TrainingError]):
 
     def _example(self, index: int, epoch: int) -> Any:
         seed_host(derive_seed("example", self.seed, epoch, index))
-        return self.examples[index]
+        try:
+            return self.examples[index]
+        except StopIteration as error:  # The loader would take it for the end of the data.
+            raise RuntimeError(f"The data set raised StopIteration for example {index}.") from error
 
 
 def load(
@@ -125,7 +124,7 @@ def load(
         Fetcher(examples, seed),
         batch_size=None,
         sampler=pieces,
-        collate_fn=_unchanged,
+        collate_fn=_Pickled if workers else _unchanged,
         num_workers=workers,
         pin_memory=pin_memory,
         worker_init_fn=_ignore_stop_signals,
@@ -134,10 +133,15 @@ def load(
     )
     if workers and torch.distributed.is_available() and torch.distributed.is_initialized():
         _gloo.settle()
-    for fetched in loader:
-        if isinstance(fetched, TrainingError):
-            raise fetched
-        yield fetched
+    with on_host(), _signals.held_back_from_children():
+        iterator = iter(loader)
+    try:
+        for fetched in iterator:
+            if isinstance(fetched, TrainingError):
+                raise fetched
+            yield fetched
+    finally:
+        _torch.stop_loader(iterator)
 
 
 def map_tensors(function: Any, value: Any) -> Any:
@@ -156,7 +160,21 @@ def _unchanged(fetched: Any) -> Any:
     return fetched
 
 
+class _Pickled:
+    """Pickles a worker's result at once, and unpickles as that result.
+
+    Left to the queue's own thread, a result that cannot be sent, as when shared memory is full, would be
+    dropped, and the loader would wait for it for ever.
+    """
+
+    def __init__(self, fetched: Any) -> None:
+        self.raw = bytes(ForkingPickler.dumps(fetched))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.raw,)
+
+
 def _ignore_stop_signals(worker: int) -> None:
     # Schedulers signal a whole process group, and the rank needs its data to finish the update and save.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in _signals.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -6,6 +6,8 @@ file. Unlike that package's own folders, such a file appears in one rename, load
 """
 
 import re
+import warnings
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,8 +18,9 @@ from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
 from torch.nn.parallel import DistributedDataParallel
 
-from longstride.train import objective
-from longstride.train.batches import Piece
+from longstride.optim.groups import regrouped
+from longstride.train import objective, replicas
+from longstride.train.batches import Piece, map_tensors
 from longstride.train.cluster import Cluster
 from longstride.train.errors import Diverged, TrainingError
 from longstride.train.models import predict
@@ -27,6 +30,7 @@ from longstride.train.run import Run
 from longstride.train.storage import PARTIAL, read_tensors, write_tensors, writing
 
 FORMAT_VERSION = 1
+BEST = "best.pt"
 _PARTS = {"recipe", "progress", "train_examples", "model", "average", "optimizer", "scaler"}
 
 # These say how the run is carried out, watched or cut short. The others say which run it is.
@@ -50,6 +54,10 @@ class Progress:
     best_score: float | None = None
     best_step: int | None = None
 
+    def includes(self, step: int, *, evaluation: bool) -> bool:
+        """Whether an update, or the evaluation after it, is behind this point and so will not come again."""
+        return step < self.step or (step == self.step and (not evaluation or self.scored_at == step))
+
 
 @dataclass(frozen=True)
 class Saved:
@@ -57,7 +65,8 @@ class Saved:
 
     path: Path
     state: dict[str, Any]
-    changes: list[str]
+    changes: dict[str, str]
+    """For each key of the recipe that has changed, a phrase that gives both values."""
 
 
 def _list_checkpoints(folder: Path) -> list[Path]:
@@ -72,6 +81,7 @@ def read_latest(folder: Path, recipe: Recipe, cluster: Cluster) -> Saved | None:
         if cluster.is_main:
             if paths := _list_checkpoints(folder):
                 saved = _read(paths, recipe)
+                _account_for_best(saved)
             elif (folder / "weights.pt").exists():
                 raise TrainingError(
                     f"{folder} has a weights.pt but no checkpoint to resume from, and a new run would "
@@ -102,7 +112,23 @@ def _read(paths: list[Path], recipe: Recipe) -> Saved:
             f"{path.parents[1]} holds a run with a different recipe: {'; '.join(refused)}. "
             "Restore those values to resume it, or give another --out."
         )
-    return Saved(path, state, list(changes.values()))
+    # A broadcast sends memory as it lies, and the other ranks would read channels-last as contiguous.
+    return Saved(path, map_tensors(_contiguous, state), changes)
+
+
+def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous() if tensor.layout == torch.strided else tensor
+
+
+def _account_for_best(saved: Saved) -> None:
+    """Take over the score of a best.pt from a later update than the checkpoint's, whose own is lost or deleted."""
+    progress = saved.state["progress"]
+    with suppress(Exception):  # One that is absent or damaged is replaced at the next best score.
+        best = torch.load(saved.path.with_name(BEST), map_location="cpu", weights_only=True, mmap=True)[
+            "progress"
+        ]
+        if best["step"] > progress["step"]:
+            progress.update(best_step=best["step"], best_score=best["best_score"])
 
 
 def restore(run: Run, saved: Saved) -> Progress:
@@ -111,7 +137,7 @@ def restore(run: Run, saved: Saved) -> Progress:
         raise TrainingError(
             f"{saved.path} was trained on {state['train_examples']:,} examples, but the data now has "
             f"{len(run.data.train):,}, so their order cannot be continued. Restore the data, or start "
-            "a new run from this file with init_weights."
+            "a new run from this file with init_weights. " + " ".join(run.data.notes)
         )
     with run.cluster.together():
         if run.cluster.is_main:
@@ -122,19 +148,33 @@ def restore(run: Run, saved: Saved) -> Progress:
         broadcast_from_rank0=run.cluster.world_size > 1,
         strict=False,  # A parameter that has never had a gradient has no optimizer state.
     )
-    dcp.set_model_state_dict(run.model, state["model"], options=options)
-    _restore_optimizer(run, state["optimizer"], options)
-    if run.average is not None:
-        dcp.set_model_state_dict(run.average, state["average"], options=options)
+    with replicas.checking_load(run, state):
+        dcp.set_model_state_dict(run.model, state["model"], options=options)
+        _restore_optimizer(run, state["optimizer"], options)
+        if run.average is not None:
+            dcp.set_model_state_dict(run.average, state["average"], options=options)
     if run.scaler.is_enabled() and state["scaler"]:
         run.scaler.load_state_dict(state["scaler"])
     if run.noise is not None and state.get("noise"):
         run.noise.load_state_dict(state["noise"])
     run.cluster.flush()
-    return Progress(**state["progress"])
+
+    progress = Progress(**state["progress"])
+    is_other_data = state.get("data_fingerprint", run.data_fingerprint) != run.data_fingerprint
+    if is_other_data and run.cluster.is_main:
+        warnings.warn(f"The data is not the same as when {saved.path} was written.", stacklevel=2)
+    if is_other_data or saved.changes.keys() & {"eval_train", "precision"}:
+        progress.scored_at = None  # The saved scores are not those that this run would give.
+    return progress
 
 
 def _restore_optimizer(run: Run, state: dict[str, Any], options: dcp.StateDictOptions) -> None:
+    if run.cluster.is_main:
+        state["param_groups"] = list(regrouped(state["param_groups"], run.optimizer.param_groups))
+        # torch 2.9 wants an entry even for a parameter that has never had a gradient.
+        state["state"] = {name: {} for group in state["param_groups"] for name in group["params"]} | state[
+            "state"
+        ]
     values = (value for entry in state.get("state", {}).values() for value in entry.values())
     if not run.cluster.broadcast(any(getattr(value, "ndim", 0) for value in values)):
         # torch refuses to scatter a state that holds only counts, as that of SGD without momentum does.
@@ -164,10 +204,10 @@ def _settle_buckets(run: Run) -> None:
     the first update after resuming would round differently from that of an unbroken run.
     """
     if isinstance(run.parallel_model, DistributedDataParallel):
-        for inputs, targets, _ in run.load(run.data.train, [Piece(np.array([0, 0]), 0, 0, 2, 0, last=True)]):
-            with run.autocast():
-                loss = objective.mean(run.loss(predict(run.parallel_model, inputs), targets))
-            loss.backward()
+        ((inputs, targets, _),) = run.load(run.data.train, [Piece(np.array([0, 0]), 0, 0, 2, 0, last=True)])
+        with run.autocast():
+            loss = objective.mean(run.loss(predict(run.parallel_model, inputs), targets))
+        loss.backward()
         run.optimizer.zero_grad()
 
 
@@ -178,6 +218,8 @@ def save(run: Run, progress: Progress, folder: Path) -> None:
         "recipe": run.recipe.model_dump(),
         "progress": asdict(progress),
         "train_examples": len(run.data.train),
+        "data_fingerprint": run.data_fingerprint,
+        "normalization": run.data.normalization and [list(part) for part in run.data.normalization],
         "model": gather_weights(run.model),
         "average": {} if run.average is None else gather_weights(run.average),
         "optimizer": dcp.get_optimizer_state_dict(run.model, run.optimizer, options=_gathered()),
@@ -188,6 +230,7 @@ def save(run: Run, progress: Progress, folder: Path) -> None:
     names = [name for name, _ in run.model.named_parameters() if name in state["model"]]
     if broken := run.cluster.broadcast([name for name in names if not state["model"][name].isfinite().all()]):
         raise Diverged(f"{broken[0]} is not finite after update {progress.step:,}. {DIVERGED_ADVICE}")
+    replicas.check_same(run, progress.step)
 
     with run.cluster.together():
         if run.cluster.is_main:
@@ -196,7 +239,7 @@ def save(run: Run, progress: Progress, folder: Path) -> None:
                 checkpoints.mkdir(exist_ok=True)
                 # The best goes first: after a kill between the two, this update is run and saved again.
                 if progress.best_step == progress.step:
-                    write_tensors(checkpoints / "best.pt", state)
+                    write_tensors(checkpoints / BEST, state)
                 write_tensors(checkpoints / f"step-{progress.step:08d}.pt", state)
                 old = _list_checkpoints(folder)[: -run.recipe.keep_checkpoints]
                 for path in [*old, *checkpoints.glob(f"*.pt{PARTIAL}")]:
@@ -204,6 +247,11 @@ def save(run: Run, progress: Progress, folder: Path) -> None:
 
 
 DIVERGED_ADVICE = "The checkpoints are from before that. Try a lower optimizer.lr or a longer warm-up."
+
+
+def final_weights(model: nn.Module) -> dict[str, torch.Tensor]:
+    """`gather_weights` as safetensors wants them: each contiguous and, even if tied, in memory of its own."""
+    return map_tensors(lambda tensor: _contiguous(tensor).clone(), gather_weights(model))
 
 
 def gather_weights(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -12,11 +12,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from longstride import _gloo
+from longstride import _gloo, _launcher
 from longstride.train import plugins
-from longstride.train.batches import map_tensors, seed_host
+from longstride.train.batches import map_tensors
 from longstride.train.errors import Diverged, Interrupted, TrainingError, describe
+from longstride.train.host import seed_host
 from longstride.train.recipe import Recipe
+from longstride.train.rendezvous import open_store
 
 T = TypeVar("T")
 
@@ -43,7 +45,7 @@ class Cluster:
     def sum(self, values: list[float]) -> list[float]:
         if self.world_size == 1:
             return values
-        total = torch.tensor(values, dtype=torch.float64)
+        total = torch.tensor(values, dtype=torch.float64, device="cpu")
         dist.all_reduce(total, group=self.host_group)
         return total.tolist()
 
@@ -96,9 +98,8 @@ class Cluster:
             _xla().sync()
 
     def describe_node(self) -> str:
-        first = self.rank - self.local_rank
-        last = first + self.local_world_size - 1
-        ranks = f"rank {first}" if first == last else f"ranks {first}-{last}"
+        # A scheduler may deal ranks to the nodes in turn, so a node's ranks need not be a range.
+        ranks = f"rank {self.rank}" + f" and {self.local_world_size - 1} more" * (self.local_world_size > 1)
         device = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
         over = f" over {dist.get_backend()}" if self.world_size > 1 else ""
         return f"{socket.gethostname()}: {ranks} of world size {self.world_size} on {device}{over}"
@@ -110,35 +111,40 @@ class RankFailed(TrainingError):
 
 @contextmanager
 def join(recipe: Recipe) -> Iterator[Cluster]:
-    """Join the ranks that torchrun's variables describe, or the caller's process group if it has one."""
+    """Join the ranks that a launcher has started, or the caller's process group if it has one."""
     existing = dist.is_available() and dist.is_initialized()
-    # Schedulers set WORLD_SIZE on its own, but only a launcher sets a rank with it.
-    launched = int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
-    world_size = dist.get_world_size() if existing else launched
-    if world_size == 1:
+    placement = _launcher.placement()
+    if existing:
+        placement = placement or _launcher.Placement(
+            "torchrun", 0, 1, int(os.environ.get("LOCAL_RANK", 0)), 1
+        )
+        placement = placement._replace(rank=dist.get_rank(), world_size=dist.get_world_size())
+    if placement is None or placement.world_size == 1:
         yield Cluster(choose_device(recipe.device, 0, 1))
         return
 
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
+    launcher, rank, world_size, local_rank, local_world_size, *_ = placement
+    local_world_size = max(local_world_size, local_rank + 1)
     if recipe.device == "xla":
-        raise TrainingError('device = "xla" runs in one process. Leave out --nproc and torchrun.')
-    device = choose_device(recipe.device, local_rank, local_world_size)
+        raise TrainingError(f'device = "xla" runs in one process. Leave out --nproc and {launcher}.')
+    # With --gpus-per-task, srun shows each task its own GPU and no other.
+    has_own_gpu = launcher == "srun" and torch.cuda.device_count() == 1
+    device = choose_device(recipe.device, *((0, 1) if has_own_gpu else (local_rank, local_world_size)))
+    if launcher != "torchrun" and "OMP_NUM_THREADS" not in os.environ:
+        # Unless the launcher has bound each rank to its cores, every rank would use them all.
+        torch.set_num_threads(min(torch.get_num_threads(), max(1, (os.cpu_count() or 1) // local_world_size)))
     timeout = timedelta(seconds=recipe.timeout_seconds)
     _gloo.settle_at_exit()
     store = None
     if not existing:
         try:
-            store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
-            # torchrun keeps its store across restarts, with the last attempt's keys in it.
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            store = dist.PrefixStore(f"longstride/{attempt}", store)
+            store = open_store(placement, timeout)
             backend = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
         except (ValueError, RuntimeError) as error:
             raise TrainingError(f"Cannot join the other {world_size - 1} rank(s): {error}") from None
     host_group = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
-    cluster = Cluster(device, dist.get_rank(), world_size, local_rank, local_world_size, host_group)
+    cluster = Cluster(device, rank, world_size, local_rank, local_world_size, host_group)
 
     try:
         yield cluster

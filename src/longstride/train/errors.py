@@ -1,6 +1,6 @@
 """The failures that the command shows as one message, without a traceback."""
 
-import signal
+from longstride._signals import Stopped
 
 
 class TrainingError(Exception):
@@ -11,12 +11,8 @@ class Diverged(TrainingError):
     """The loss or the weights are no longer finite."""
 
 
-class Interrupted(TrainingError):
+class Interrupted(Stopped, TrainingError):
     """A signal stopped the run."""
-
-    def __init__(self, message: str, signal_number: int = signal.SIGTERM) -> None:
-        super().__init__(message)
-        self.signal_number = signal_number
 
 
 def describe(error: BaseException) -> str:

@@ -16,6 +16,13 @@ from longstride.train.storage import writing
 _LOCK_WAIT_SECONDS = 2
 
 
+def remove_outdated(folder: Path, *names: str) -> None:
+    """Remove files that describe a state which the work in `folder` is about to leave."""
+    for name in names:
+        with writing(folder / name):
+            (folder / name).unlink(missing_ok=True)
+
+
 @contextmanager
 def claim_folder(out: Path | None, name: str, cluster: Cluster) -> Iterator[Path]:
     """Make and lock the folder on rank 0, which alone reads and writes it, and tell the others its path.

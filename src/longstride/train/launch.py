@@ -3,7 +3,6 @@
 import logging
 import multiprocessing
 import os
-import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
+from longstride import _signals
 from longstride.train.cluster import RankFailed
 from longstride.train.errors import Interrupted, TrainingError
-from longstride.train.signals import catch_stop_signals
 
 T = TypeVar("T")
 _LOOPBACK = "127.0.0.1"
@@ -43,13 +42,16 @@ def run_processes(work: Callable[[], T], environments: list[dict[str, str]], nou
     """Run `work` once in each environment, with the cores shared out. If one process fails, all end."""
     nproc, threads = len(environments), torch.get_num_threads()
     threads = threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // nproc)
-    outcomes = multiprocessing.get_context("spawn").SimpleQueue()
     received: list[Any] = []
     crash = None
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
 
-    with catch_stop_signals() as stop:
-        ranks = start_processes(_rank, (work, environments, threads, outcomes), nproc, join=False)
+    with _signals.deferred(Interrupted) as stop:
+        # Two blocks, because the queue starts a helper process and then lets the signals through again.
+        with _signals.held_back_from_children():
+            outcomes = multiprocessing.get_context("spawn").SimpleQueue()
+        with _signals.held_back_from_children():
+            ranks = start_processes(_rank, (work, environments, threads, outcomes), nproc, join=False)
         forwarded = finished = False
         try:
             while not finished:
@@ -59,6 +61,8 @@ def run_processes(work: Callable[[], T], environments: list[dict[str, str]], nou
                     crash, finished = error, True
                 while not outcomes.empty():
                     received.append(outcomes.get())
+                    if isinstance(received[-1], Interrupted):  # A signal to one process stops them all.
+                        stop.note(received[-1].signal_number)
                 if stop.signal_number and not forwarded:
                     forwarded = True
                     for process in ranks.processes:
@@ -68,16 +72,23 @@ def run_processes(work: Callable[[], T], environments: list[dict[str, str]], nou
         finally:
             for process in ranks.processes:
                 process.kill()
+        _raise_cause(received, crash, stop.signal_number, noun)
+    return received[0]
 
-    if crash is None:
-        return received[0]
+
+def _raise_cause(received: list[Any], crash: ProcessException | None, signal_number: int, noun: str) -> None:
+    """Of all that went wrong in the processes, raise what the rest followed from."""
     causes = [error for error in received if isinstance(error, TrainingError)]
     for cause in causes:
         if not isinstance(cause, RankFailed):
             raise cause
-    if stop.signal_number:
-        name = signal.Signals(stop.signal_number).name
-        raise Interrupted(f"Stopped by {name}, with nothing new to save.", stop.signal_number)
+    if crash is None:
+        return
+    # A process that is signalled while it has nothing to save exits with this status.
+    from_status = getattr(crash, "exit_code", 0) - 128
+    if signal_number or from_status in _signals.STOP_SIGNALS:
+        number = signal_number or from_status
+        raise Interrupted(f"{_signals.stopped_by(number)}, with nothing new to save.", number)
     if signal_name := getattr(crash, "signal_name", None):
         raise RankFailed(f"{noun} {crash.error_index} was killed by {signal_name}.")
     if causes and getattr(crash, "exit_code", None) == 1:
@@ -92,14 +103,14 @@ def _rank(
     parent = multiprocessing.parent_process()
     if parent is None or not parent.is_alive():
         return
+    _signals.listen(quiet=True)
     os.environ.update(environments[rank])
     torch.set_num_threads(threads)
     try:
         result = work()
     except TrainingError as error:
         outcomes.put(error)
-        sys.exit(1)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        # After a failure the others have only seconds to end. After a signal they need the time to save.
+        sys.exit(0 if isinstance(error, Interrupted) else 1)
     if rank == 0:
         outcomes.put(result)

@@ -1,14 +1,14 @@
 """The training loop."""
 
 import math
-import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
 from pathlib import Path
 
 import torch
 
+from longstride._signals import StopRequest, stopped_by
 from longstride.train import checkpoint, objective
 from longstride.train.average import update_average
 from longstride.train.batches import MicroBatch, derive_seed, training_pieces
@@ -19,7 +19,6 @@ from longstride.train.models import predict
 from longstride.train.parallel import reducing_gradients
 from longstride.train.report import Reporter
 from longstride.train.run import Run
-from longstride.train.signals import StopRequest
 
 
 def fit(run: Run, progress: Progress, folder: Path, report: Reporter, stop: StopRequest) -> None:
@@ -29,9 +28,21 @@ def fit(run: Run, progress: Progress, folder: Path, report: Reporter, stop: Stop
     def due(every: int | str | None) -> bool:
         return progress.step >= run.last_step or (every is not None and timeline.is_due(every, progress.step))
 
+    def is_stopping() -> bool:
+        return bool(cluster.sum([stop.signal_number])[0])
+
+    def stop_if(stopping: bool) -> None:
+        if stopping:
+            number = max(cluster.gather(stop.signal_number))
+            raise Interrupted(
+                f"{stopped_by(number)} after update {progress.step:,}, which is saved. "
+                f"Run again with --out {folder} to resume.",
+                number,
+            )
+
     # A run that was stopped by a signal may still owe the evaluation of its last update.
     if progress.step and progress.scored_at != progress.step and due(recipe.eval_every):
-        score(run, progress, report)
+        stop_if(not score(run, progress, report, is_stopping))
         checkpoint.save(run, progress, folder)
     if reached_target(run, progress):
         return
@@ -45,7 +56,7 @@ def fit(run: Run, progress: Progress, folder: Path, report: Reporter, stop: Stop
             loss, examples = update(run, loader, step)
 
             # One message settles both the loss and whether any rank was asked to stop.
-            loss, examples, stopping = cluster.sum([loss, examples, stop.signal_number])
+            loss, examples, signals = cluster.sum([loss, examples, stop.signal_number])
             if not math.isfinite(loss):
                 raise Diverged(f"The loss is {loss} at update {step + 1:,}. {DIVERGED_ADVICE}")
             progress.step += 1
@@ -53,25 +64,20 @@ def fit(run: Run, progress: Progress, folder: Path, report: Reporter, stop: Stop
             progress.backend = "+".join(run.optimizer.backends_used) or progress.backend
             report.update(progress, loss, lr, examples)
 
+            stopping = bool(signals)
             if due(recipe.eval_every) and not stopping:
-                score(run, progress, report)
+                stopping = not score(run, progress, report, is_stopping) or is_stopping()
             is_best, is_done = progress.best_step == progress.step, reached_target(run, progress)
             if due(recipe.checkpoint_every) or is_best or is_done or stopping:
                 checkpoint.save(run, progress, folder)
+            stop_if(stopping)
             if is_done:
                 return
-            if stopping:
-                number = max(cluster.gather(stop.signal_number))
-                raise Interrupted(
-                    f"Stopped by {signal.Signals(number).name} after update {progress.step:,}, which is "
-                    f"saved. Run again with --out {folder} to resume.",
-                    number,
-                )
 
 
 def update(run: Run, loader: Iterator[MicroBatch], step: int) -> tuple[float, float]:
     """Take one update. Return this rank's part of the batch's mean loss, and of its size."""
-    total, examples = torch.zeros((), device=run.cluster.device), 0
+    total, examples = torch.zeros((), dtype=torch.float32, device=run.cluster.device), 0
     for inputs, targets, piece in loader:
         run.cluster.seed(derive_seed("forward", run.recipe.seed, step, piece.position))
         with reducing_gradients(run.parallel_model, enabled=piece.last):
@@ -98,20 +104,24 @@ def update(run: Run, loader: Iterator[MicroBatch], step: int) -> tuple[float, fl
     return total.item(), examples
 
 
-def score(run: Run, progress: Progress, report: Reporter) -> None:
-    """Evaluate, and note whether the result is the best so far."""
+def score(run: Run, progress: Progress, report: Reporter, is_stopping: Callable[[], bool]) -> bool:
+    """Evaluate, and note whether the result is the best so far. False if a stop signal cut that short."""
     report.start_evaluation(progress.step)
-    scores = evaluate(run)
+    if not (scores := evaluate(run, is_stopping)):
+        return False
     if not math.isfinite(scores["loss"]):
         where = f"on the {run.data.split} set after update {progress.step:,}"
         raise Diverged(f"The loss is {scores['loss']} {where}. {DIVERGED_ADVICE}")
     progress.scores, progress.scored_at = scores, progress.step
 
     value = scores[run.best_metric]
-    best, highest = progress.best_score, run.recipe.maximises(run.best_metric)
+    highest = run.recipe.maximises(run.best_metric)
+    # After a resume, an update may be scored a second time.
+    best = None if progress.best_step == progress.step else progress.best_score
     if math.isfinite(value) and (best is None or (value > best if highest else value < best)):
         progress.best_score, progress.best_step = value, progress.step
     report.end_evaluation(progress)
+    return True
 
 
 def reached_target(run: Run, progress: Progress) -> bool:

@@ -1,24 +1,23 @@
 """A run from start to finish: claim the folder, build, resume, train, and write the results."""
 
 import json
-import os
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from longstride import _launcher, _signals
 from longstride.train import checkpoint
 from longstride.train.checkpoint import Progress
 from longstride.train.cluster import join
-from longstride.train.errors import TrainingError
+from longstride.train.errors import Diverged, Interrupted, TrainingError
 from longstride.train.folder import claim_folder
 from longstride.train.launch import launch
 from longstride.train.loop import fit, reached_target
 from longstride.train.recipe import Recipe
 from longstride.train.report import Reporter, announce, format_scores, json_safe, say
-from longstride.train.run import Run, prepare
-from longstride.train.signals import catch_stop_signals
+from longstride.train.run import MODELS_OWN, Run, prepare
 from longstride.train.storage import write_tensors, write_text
 
 
@@ -32,7 +31,7 @@ def train(
 ) -> dict[str, Any]:
     """Run a recipe, or resume it if `out` holds its checkpoints, and return what `result.json` holds.
 
-    Under torchrun, or in a process group that the caller has made, every rank calls this.
+    Under torchrun, srun or mpirun, or in a process group that the caller has made, every rank calls this.
 
     Args:
         recipe: What to train; `load_recipe` reads one.
@@ -47,25 +46,36 @@ def train(
     if nproc < 1:
         raise TrainingError(f"--nproc must be at least 1, not {nproc}.")
     if nproc > 1:
-        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            raise TrainingError("torchrun has started the ranks already. Leave out --nproc.")
+        if placement := _launcher.placement():
+            raise TrainingError(f"{placement.launcher} has started the ranks already. Leave out --nproc.")
         return launch(partial(train, recipe, out, name=name, show_progress=show_progress), nproc)
 
     with join(recipe) as cluster, claim_folder(out, name, cluster) as folder:
         if cluster.device.type == "cuda":
             torch.backends.cudnn.benchmark = True
         saved = checkpoint.read_latest(folder, recipe, cluster)
-        run = prepare(recipe, cluster, resuming=saved is not None)
+        # A resumed run goes on with the normalisation that it began with.
+        normalization = MODELS_OWN if saved is None else saved.state.get("normalization")
+        run = prepare(recipe, cluster, resuming=saved is not None, normalization=normalization)
         progress = Progress() if saved is None else checkpoint.restore(run, saved)
         announce(run, folder)
         if saved is not None and cluster.is_main:
-            say("; ".join([f"Resuming from {saved.path} after update {progress.step:,}", *saved.changes]))
+            say(
+                "; ".join(
+                    [f"Resuming from {saved.path} after update {progress.step:,}", *saved.changes.values()]
+                )
+            )
         del saved
 
         report = Reporter(run, folder, show_progress)
-        with catch_stop_signals() as stop:
-            with report.opened(progress):
-                fit(run, progress, folder, report, stop)
+        with _signals.deferred(Interrupted) as stop:
+            try:
+                with report.opened(progress):
+                    fit(run, progress, folder, report, stop)
+            except Diverged as error:
+                if number := stop.signal_number:  # A sweep would otherwise go on to its next run.
+                    raise Interrupted(f"{_signals.stopped_by(number)}. {error}", number) from None
+                raise
             return _finish(run, progress, folder, report)
 
 
@@ -91,7 +101,7 @@ def _finish(run: Run, progress: Progress, folder: Path, report: Reporter) -> dic
     }
     if run.noise is not None:
         details["noise_scale"] = run.noise.estimate().value
-    weights = checkpoint.gather_weights(run.evaluated_model)
+    weights = checkpoint.final_weights(run.evaluated_model)
     with cluster.together():
         if cluster.is_main:
             write_tensors(folder / "weights.pt", weights)

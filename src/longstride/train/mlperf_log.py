@@ -7,6 +7,7 @@ from pathlib import Path
 from longstride import mlperf
 from longstride.train.checkpoint import Progress
 from longstride.train.errors import TrainingError
+from longstride.train.folder import remove_outdated
 from longstride.train.run import Run
 from longstride.train.storage import write_text, writing
 
@@ -14,12 +15,10 @@ from longstride.train.storage import write_text, writing
 class MlperfLog:
     """The events of one run, which read as one run however often it was resumed. For rank 0."""
 
-    def __init__(self, run: Run, path: Path, step: int) -> None:
+    def __init__(self, run: Run, path: Path) -> None:
         assert run.recipe.mlperf_log is not None
         self.run, self.path = run, path
-        resumed = step > 0 and path.exists()
-        if resumed:
-            self._rewind(step)
+        resumed = path.exists()
         with writing(path):
             self.log = mlperf.Log(path, append=resumed)
             if resumed:
@@ -64,12 +63,19 @@ class MlperfLog:
         position = step * self.run.timeline.batch_size if is_bert else step / self.run.timeline.per_epoch
         return {"epoch_num": position, "step": step}
 
-    def _rewind(self, step: int) -> None:
-        """Drop the events that came after the checkpoint, since they will happen again."""
+
+def rewind_log(path: Path, progress: Progress) -> None:
+    """Drop the events that came after the checkpoint, since they will happen again."""
+    if progress.step == 0:
+        remove_outdated(path.parent, path.name)
+    elif path.exists():
         kept = []
-        for line in self.path.read_text(errors="replace").splitlines():
+        for line in path.read_text(errors="replace").splitlines():
             with suppress(ValueError, KeyError):
                 event = json.loads(line.partition(" ")[2])
-                if event["key"] != "run_stop" and event["metadata"].get("step", 0) <= step:
+                # Only the events of an evaluation have a step.
+                if event["key"] != "run_stop" and progress.includes(
+                    event["metadata"].get("step", 0), evaluation=True
+                ):
                     kept.append(line + "\n")
-        write_text(self.path, "".join(kept))
+        write_text(path, "".join(kept))

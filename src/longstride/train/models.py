@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any
 
@@ -12,6 +13,7 @@ from longstride._messages import unknown
 from longstride.train import plugins
 from longstride.train.data import Data
 from longstride.train.errors import TrainingError
+from longstride.train.host import on_host
 from longstride.train.recipe import Count, Table
 
 
@@ -135,10 +137,8 @@ def build_model(table: Table, data: Data, inputs: Any) -> nn.Module:
     if dot and ":" not in name:
         if library.lower() not in LIBRARIES:
             raise TrainingError(unknown("model library", library, LIBRARIES))
-        try:
+        with plugins.building("model", table.name), on_host():
             return LIBRARIES[library.lower()](name, table.options, data)
-        except (TypeError, ValueError, OSError) as error:
-            raise TrainingError(f"Cannot build the model {table.name}: {error}") from None
 
     if ":" not in table.name and table.name not in BUILT_IN:
         raise TrainingError(
@@ -151,7 +151,9 @@ def build_model(table: Table, data: Data, inputs: Any) -> nn.Module:
         "num_classes": data.num_classes,
         "vocab_size": data.vocab_size,
     }
-    model = function(**plugins.arguments(function, "model", table.options, **offered))
+    # A user's own function builds its model wherever the user has set.
+    with plugins.building("model", table.name), nullcontext() if ":" in table.name else on_host():
+        model = function(**plugins.arguments(function, "model", table.options, **offered))
     if not isinstance(model, nn.Module):
         raise TrainingError(f"{table.name} must return a torch.nn.Module, not {type(model).__name__}.")
     return model

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from longstride.train import plugins
@@ -63,7 +64,10 @@ _RESERVED = {
 def build_loss(table: Table) -> Measure:
     function = plugins.find("loss", table.name, LOSSES)
     if isinstance(function, type):
-        return function(**plugins.arguments(function, "loss", table.options))
+        with plugins.building("loss", table.name):
+            return function(**plugins.arguments(function, "loss", table.options))
+    if isinstance(function, nn.Module) and not table.options:
+        return function
     # The first two parameters are the outputs and the targets, whatever they are called.
     supplied = dict.fromkeys(list(inspect.signature(function).parameters)[:2], ...)
     options = plugins.arguments(function, "loss", table.options, **supplied)
@@ -85,12 +89,24 @@ def build_metrics(names: dict[str, str], outputs: Any, targets: Any) -> dict[str
     return metrics | {key: plugins.find("metric", name, METRICS) for key, name in names.items()}
 
 
+def move_to(device: torch.device, *measures: Measure) -> None:
+    """Move the losses and metrics that are modules, since they may hold tensors such as class weights."""
+    for measure in measures:
+        module = measure.func if isinstance(measure, partial) else measure
+        if isinstance(module, nn.Module):
+            module.to(device)
+
+
+def _as_tensor(values: Any) -> Tensor:
+    return values if isinstance(values, Tensor) else torch.from_numpy(np.asarray(values, dtype=np.float64))
+
+
 def mean(values: Any) -> Tensor:
     """Reduce what a loss or metric returned to its mean over the examples."""
-    return torch.as_tensor(values).float().mean()
+    return _as_tensor(values).float().mean()
 
 
 def total(values: Any, examples: int) -> float:
     """Sum over the examples, in float64 so that a count of right answers is exact on any split."""
-    values = torch.as_tensor(values).cpu().double()
+    values = _as_tensor(values).cpu().double()
     return values.sum().item() * (examples / values.numel())

@@ -2,10 +2,11 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -83,11 +84,13 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def share_buffers(model: nn.Module, cluster: Cluster) -> None:
-    """Give every rank the batch-norm statistics of rank 0, which are the ones that get saved."""
+@torch.no_grad()
+def share(tensors: Iterable[Tensor], cluster: Cluster) -> None:
+    """Give every rank's tensors the values of rank 0's."""
     if cluster.world_size > 1:
-        for buffer in model.buffers():
-            shared = buffer.contiguous()
+        for tensor in tensors:
+            # A broadcast sends memory as it lies, whatever the order of the dimensions in it.
+            shared = tensor.detach().contiguous()
             dist.broadcast(shared, src=0)
-            if shared is not buffer:
-                buffer.copy_(shared)
+            if not tensor.is_contiguous():
+                tensor.copy_(shared)

@@ -10,6 +10,7 @@ import numpy as np
 import plotext
 
 from longstride import schedules
+from longstride._messages import printable
 from longstride.train.data import count_examples
 from longstride.train.errors import TrainingError
 from longstride.train.recipe import Recipe
@@ -67,7 +68,7 @@ def draw(runs: list[Preview]) -> str:
     plotext.plot_size(width, 18)
     for run, marker in zip(runs, "•x+o*#" * len(runs), strict=False):
         updates = _grid(run.updates, 4 * width)
-        label = run.label if len(runs) > 1 else None
+        label = printable(run.label) if len(runs) > 1 else None
         plotext.plot(updates, [run.schedule(k) for k in updates], label=label, marker=marker)
     ticks = _grid(max(run.updates for run in runs), 5)
     plotext.xticks(ticks, [f"{tick:,}" for tick in ticks])
@@ -76,7 +77,7 @@ def draw(runs: list[Preview]) -> str:
 
     lines = [chart if sys.stdout.isatty() else plotext.uncolorize(chart)]
     for run in runs:
-        lines += [run.heading, f"{'update':>12}  rate"]
+        lines += [printable(run.heading), f"{'update':>12}  rate"]
         lines += [f"{k:>12,}  {run.schedule(k):<12.6g}  {label}" for k, label in key_steps(run)]
     return "\n".join(lines)
 

@@ -18,7 +18,18 @@ from longstride.train.recipe import Recipe
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 16
 
-_STRINGS_AND_COMMENTS = re.compile(r"""(?s:\"\"\".*?\"\"\"|'''.*?''')|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+'|#.*""")
+# A string that is never closed matches too. If it failed to, the search would start again at each quote in it.
+_STRINGS_AND_COMMENTS = re.compile(
+    "|".join(
+        [
+            r'(?s:"""(?:\\.|[^\\])*?(?:"{3,5}|\\?\Z))',
+            r"(?s:'{3}.*?(?:'{3,5}|\Z))",
+            r'"(?:\\.|[^"\\\n])*+"?',
+            r"'[^'\n]*+'?",
+            r"#.*",
+        ]
+    )
+)
 
 
 def bundled() -> dict[str, str]:

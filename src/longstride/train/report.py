@@ -15,22 +15,26 @@ import torch
 from rich import progress as bars
 from rich.console import Console
 
+from longstride._messages import printable
 from longstride.train.board import Board
-from longstride.train.checkpoint import Progress
+from longstride.train.checkpoint import BEST, Progress
 from longstride.train.curves import save_curves
-from longstride.train.mlperf_log import MlperfLog
+from longstride.train.folder import remove_outdated
+from longstride.train.mlperf_log import MlperfLog, rewind_log
 from longstride.train.recipe_file import to_toml
 from longstride.train.run import Run
 from longstride.train.schedule import describe_scaling
 from longstride.train.storage import write_text, writing
 
 _SECONDS_BETWEEN_LINES = 10
+# What is written when a run ends, by `train` or by a sweep. The presence of result.json vouches for the rest.
+_FINAL_FILES = ("result.json", "test.json", "diverged.json", "weights.pt", "curves.png")
 
 
 def say(text: str) -> None:
     """Print a line in one write, so that those of several nodes do not mix."""
     with suppress(BrokenPipeError):  # `| head` must not end a run.
-        sys.stdout.write(text + "\n")
+        sys.stdout.write(printable(text) + "\n")
         sys.stdout.flush()
 
 
@@ -49,7 +53,8 @@ def announce(run: Run, folder: Path) -> None:
     lines = [
         f"{recipe.model.name} ({weights:,} weights, {run.precision}) on {recipe.data.name} "
         f"({len(run.data.train):,} training and {len(run.data.test):,} {run.data.split} examples)",
-        run.data.note,
+        *run.data.notes,
+        str(run.data.normalization or ""),
         f"{type(run.optimizer).__name__} ({run.optimizer.dialect}): {run.timeline.total:,} updates at "
         f"{run.timeline.describe_batch()}, as {cluster.world_size} rank(s) x {passes} micro-batch(es){strategy}",
         describe_scaling(recipe),
@@ -76,11 +81,7 @@ class Reporter:
         with ExitStack() as stack:
             with self.run.cluster.together():
                 if self.run.cluster.is_main:
-                    if self.run.recipe.mlperf_log is not None:
-                        self.mlperf = MlperfLog(self.run, self.folder / "mlperf.log", progress.step)
-                    write_text(self.folder / "resolved.toml", to_toml(self.run.recipe))
-                    self._rewind_metrics(progress.step)
-                    self.board = Board(self.folder / "tensorboard", progress.step + 1)
+                    self._open_files(progress)
             if self.show_progress and sys.stdout.isatty():
                 self._open_bar(progress.step, stack)
             yield
@@ -145,12 +146,24 @@ class Reporter:
                 scalars = {tag: value for tag, value in values.items() if not tag.endswith("examples")}
                 self.board.add(step, scalars | board_only)
 
-    def _rewind_metrics(self, step: int) -> None:
+    def _open_files(self, progress: Progress) -> None:
+        """Bring the folder back to where `progress` stands."""
+        log = self.folder / "mlperf.log"
+        rewind_log(log, progress)
+        if self.run.recipe.mlperf_log is not None:
+            self.mlperf = MlperfLog(self.run, log)
+        remove_outdated(self.folder, *_FINAL_FILES, *[f"checkpoints/{BEST}"] * (progress.step == 0))
+        write_text(self.folder / "resolved.toml", to_toml(self.run.recipe))
+        self._rewind_metrics(progress)
+        self.board = Board(self.folder / "tensorboard", progress.step + 1)
+
+    def _rewind_metrics(self, progress: Progress) -> None:
         """Drop what an earlier attempt logged after its last checkpoint, and any half-written line."""
         path = self.folder / "metrics.jsonl"
         for line in path.read_bytes().splitlines() if path.exists() else []:
             with suppress(ValueError, KeyError, TypeError):
-                if (record := json.loads(line))["step"] <= step:
+                record = json.loads(line)
+                if progress.includes(record["step"], evaluation="loss" in record):
                     self.records.append(record)
         write_text(path, "".join(json.dumps(record) + "\n" for record in self.records))
 
@@ -162,6 +175,7 @@ class Reporter:
             "{task.description}",
         )
         self.bar = stack.enter_context(bars.Progress(*columns, console=Console(), transient=True))
+        self.bar.console.show_cursor()  # A second Ctrl-C leaves no time to bring it back.
         self.bar.add_task("", total=self.run.last_step, completed=step)
 
 

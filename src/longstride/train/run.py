@@ -1,7 +1,7 @@
 """Everything that a recipe describes, built and checked before the first update."""
 
 from collections.abc import Generator, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,21 +12,26 @@ import torch
 from torch import nn
 
 from longstride import NoiseScale
-from longstride._messages import unknown
 from longstride.train import batches, objective
 from longstride.train.batch_norm import synchronize_batch_norm
 from longstride.train.batches import Fetcher, MicroBatch, Piece, Splitter
 from longstride.train.cluster import Cluster
-from longstride.train.data import Data, Examples, load_data
-from longstride.train.errors import TrainingError, describe
-from longstride.train.models import build_model, predict
+from longstride.train.data import Data, Examples, fingerprint, load_data
+from longstride.train.errors import TrainingError
+from longstride.train.models import build_model
 from longstride.train.optimizer import build_optimizer
-from longstride.train.parallel import parallelize, shard
+from longstride.train.parallel import parallelize, shard, share
+from longstride.train.pretrained import normalization_of
 from longstride.train.recipe import Recipe
 from longstride.train.recipe_file import differences
 from longstride.train.schedule import Rates, build_schedule
 from longstride.train.storage import load_weights
+from longstride.train.try_out import check_suits_masked_text, try_out
 from longstride.train.units import Timeline
+
+MODELS_OWN: Any = object()
+# How many of a folder's images are read to tell whether a resumed run has the data that it began with.
+_IMAGES_COMPARED = 64
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class Run:
     recipe: Recipe
     cluster: Cluster
     data: Data
+    data_fingerprint: str
+    """Rank 0's."""
     timeline: Timeline
     splitter: Splitter
     model: nn.Module
@@ -68,14 +75,21 @@ class Run:
         """Yield micro-batches on this rank's device."""
         cluster = self.cluster
         workers, pin = cluster.share_of(self.recipe.workers), cluster.device.type == "cuda"
-        for batch in batches.load(examples, pieces, seed=self.recipe.seed, workers=workers, pin_memory=pin):
-            inputs = cluster.to_device(batch.inputs, self.channels_last)
-            yield MicroBatch(inputs, cluster.to_device(batch.targets), batch.piece)
+        loader = batches.load(examples, pieces, seed=self.recipe.seed, workers=workers, pin_memory=pin)
+        with closing(loader):
+            for batch in loader:
+                inputs = cluster.to_device(batch.inputs, self.channels_last)
+                yield MicroBatch(inputs, cluster.to_device(batch.targets), batch.piece)
 
 
-def prepare(recipe: Recipe, cluster: Cluster, resuming: bool) -> Run:
+def prepare(recipe: Recipe, cluster: Cluster, resuming: bool, normalization: Any = MODELS_OWN) -> Run:
+    """`normalization` serves images where the recipe gives none: a mean and a std, or None for the data set's."""
     with cluster.together():
-        data = load_data(recipe.data)
+        if normalization is MODELS_OWN:
+            data = load_data(recipe.data, lambda: normalization_of(recipe.model))
+        else:
+            data = load_data(recipe.data, lambda: normalization)
+        data_fingerprint = fingerprint(data, _IMAGES_COMPARED) if cluster.is_main else ""
         timeline = recipe.timeline(lambda: len(data.train))
         schedule = build_schedule(recipe, timeline)
         loss = objective.build_loss(recipe.loss)
@@ -88,10 +102,15 @@ def prepare(recipe: Recipe, cluster: Cluster, resuming: bool) -> Run:
         cluster.seed(recipe.seed)
         model = build_model(recipe.model, data, sample.inputs)
         # A model may have kernels for a GPU only. XLA would compile a graph just for this trial.
-        if cluster.device.type == "cuda":
-            model, sample = model.to(cluster.device), cluster.to_device(sample)
+        trial_device = torch.device("cpu") if cluster.device.type == "xla" else cluster.device
+        model, sample = (
+            model.to(trial_device),
+            batches.map_tensors(lambda each: each.to(trial_device), sample),
+        )
         with _autocast(cluster.device, precision):
-            metrics = _try_out(recipe, model, loss, sample)
+            metrics = try_out(recipe, model, loss, sample, trial_device)
+        if data.vocab_size is not None and cluster.is_main:
+            check_suits_masked_text(recipe, model, sample.inputs, data.vocab_size, resuming)
         if recipe.init_weights is not None and not resuming:
             load_weights(model, Path(recipe.init_weights).expanduser())
     _check_ranks_agree(recipe, data, cluster)
@@ -102,6 +121,10 @@ def prepare(recipe: Recipe, cluster: Cluster, resuming: bool) -> Run:
         # A user's model may call view() on what it takes to be contiguous.
         channels_last = ":" not in recipe.model.name and recipe.device != "xla"
     model.to(cluster.device)
+    objective.move_to(cluster.device, loss, *metrics.values())
+    # A model may draw its weights from a generator that we do not seed. DDP shares them too, but after the
+    # average has been copied, and FSDP2 does not.
+    share(model.parameters(), cluster)
     if channels_last and not sharded:  # FSDP2 shards contiguous weights only.
         for layer in model.modules():
             if isinstance(layer, nn.Conv2d):
@@ -120,6 +143,7 @@ def prepare(recipe: Recipe, cluster: Cluster, resuming: bool) -> Run:
         recipe=recipe,
         cluster=cluster,
         data=data,
+        data_fingerprint=cluster.broadcast(data_fingerprint),
         timeline=timeline,
         splitter=splitter,
         model=model,
@@ -163,45 +187,6 @@ def _smallest_micro_batch(recipe: Recipe, data: Data, timeline: Timeline, splitt
             smallest = 1
     indices = np.arange(smallest) % examples
     return Fetcher(data.train, recipe.seed).fetch(Piece(indices, 0, smallest, smallest, 0, last=True))
-
-
-@torch.no_grad()
-def _try_out(
-    recipe: Recipe, model: nn.Module, loss: objective.Measure, sample: MicroBatch
-) -> dict[str, objective.Measure]:
-    """Run the model, loss and metrics once, so that a mismatch shows now and not after an epoch."""
-    stage = f"The model {recipe.model.name} cannot take the data"
-    try:
-        predict(model.eval(), sample.inputs)  # This also gives lazy layers their shapes.
-        buffers = [buffer.clone() for buffer in model.buffers()]
-        outputs = predict(model.train(), sample.inputs)
-        for buffer, before in zip(model.buffers(), buffers, strict=True):
-            buffer.copy_(before)
-        stage = f"The loss {recipe.loss.name} cannot take the model's outputs"
-        objective.mean(loss(outputs, sample.targets))
-        metrics = objective.build_metrics(recipe.metrics, outputs, sample.targets)
-        for name, metric in metrics.items():
-            stage = f"The metric {name} cannot take the model's outputs"
-            objective.mean(metric(outputs, sample.targets))
-    except (RuntimeError, ValueError, TypeError, IndexError, AssertionError, AttributeError) as error:
-        if "more than 1 value per channel" in str(error):
-            raise TrainingError(
-                "A micro-batch of this run would hold a single example, which batch norm cannot normalise. "
-                'Change batch_size or micro_batch_size, or set last_batch = "drop".'
-            ) from None
-        raise TrainingError(f"{stage}: {describe(error)}") from error
-
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise TrainingError(f"The model {recipe.model.name} has no parameters to train.")
-    if recipe.target_accuracy is not None and "accuracy" not in metrics:
-        raise TrainingError(
-            "target_accuracy needs an accuracy: class numbers as targets, or metrics.accuracy."
-        )
-    names = ["loss", *metrics]
-    names += [f"train_{name}" for name in names if recipe.eval_train]
-    if recipe.best_metric not in (None, *names):
-        raise TrainingError(unknown("best_metric", recipe.best_metric, names))
-    return metrics
 
 
 def _check_ranks_agree(recipe: Recipe, data: Data, cluster: Cluster) -> None:

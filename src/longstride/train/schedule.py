@@ -21,7 +21,7 @@ _RATE_NAMES = ("lr", "start", "value", "max_lr", "peak_value", "initial_learning
 _TOTAL_NAMES = ("total_steps", "train_steps", "num_training_steps")
 _EPOCH_NAMES = ("steps_per_epoch", "num_steps_per_epoch")
 _WARMUP_KEYS = ("warmup", "warmup_start", "warmup_overlap")
-_MULTIPLE_OF_LR = re.compile(rf"(?:({NUMBER})\s*\*?\s*)?lr", re.IGNORECASE)
+_MULTIPLE_OF_LR = re.compile(rf"(?:({NUMBER})\s*+\*?\s*+)?lr", re.IGNORECASE)
 
 
 Rates = Callable[[int], float]

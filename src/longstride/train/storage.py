@@ -54,7 +54,7 @@ def write_atomically(path: Path, write: Callable[[io.BufferedWriter], object]) -
 
 
 def write_text(path: Path, text: str) -> None:
-    write_atomically(path, lambda file: file.write(text.encode()))
+    write_atomically(path, lambda file: file.write(text.encode(errors="backslashreplace")))
 
 
 def write_tensors(path: Path, state: Any) -> None:

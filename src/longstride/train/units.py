@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from longstride.train.errors import TrainingError
 
-NUMBER = r"[+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d+)?"
-_LENGTH = re.compile(rf"({NUMBER})\s*(%|epochs?|updates?|steps?|)", re.IGNORECASE)
+NUMBER = r"[+-]?(?:\d++(?:_\d++)*+\.?\d*+|\.\d++)(?:e[+-]?\d++)?"
+_LENGTH = re.compile(rf"({NUMBER})\s*+(%|epochs?|updates?|steps?|)", re.IGNORECASE)
 _UNITS = {"%": "%", "epoch": "epochs", "update": "updates", "step": "updates", "": "updates"}
 LENGTH_FORMS = 'a whole number of updates, epochs such as "2.5 epochs", or a share of the run such as "25%"'
 

@@ -2,20 +2,19 @@
 
 import json
 import math
-import shlex
-from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from longstride.train.data import count_examples
+from longstride.train.data import count_examples, load_data
 from longstride.train.errors import TrainingError
+from longstride.train.folder import remove_outdated
 from longstride.train.recipe import Recipe
 from longstride.train.report import say
 from longstride.train.schedule import base_rate, build_schedule, parameters_of, warmup_steps
 from longstride.train.storage import write_text
 from longstride.train.units import Timeline, canonical_length
 from longstride.tune import pictures, probe, runner
+from longstride.tune.flags import Flags
 from longstride.tune.grid import with_validation
 from longstride.tune.knee import updates_ratio
 from longstride.tune.survey import Survey, scaled_rate, survey
@@ -31,17 +30,22 @@ def advise(
     out: Path | None = None,
     *,
     name: str = "run",
-    overrides: Sequence[str] = (),
+    given: Flags,
     batch_size: int | None = None,
     length: str | None = None,
     nproc: int = 1,
 ) -> dict[str, Any]:
-    """Measure, print the advice, and return what `advice.json` holds. `overrides` made `recipe`."""
+    """Measure, print the advice, and return what `advice.json` holds. `given` made `recipe`."""
     if recipe.optimizer.lr is None:
         raise TrainingError(
             'advise scales optimizer.lr, which this recipe lacks. Write its rates as "0.1 lr".'
         )
-    timeline = recipe.timeline(cache(lambda: count_examples(recipe.data))).steady
+    data = load_data(recipe.data)
+    for note in data.notes:
+        say(note)
+    count = len(data.train)
+    del data
+    timeline = recipe.timeline(lambda: count).steady
     build_schedule(recipe, timeline)
     if batch_size is not None and batch_size > (available := timeline.count_examples()):
         raise TrainingError(f"--batch-size is {batch_size:,}, but there are {available:,} training examples.")
@@ -52,12 +56,11 @@ def advise(
     own_size = min(timeline.batch_size, examples)
 
     with runner.study_folder(out, f"{name}-advice") as folder:
+        remove_outdated(folder, "advice.json", "advice.png")
         found = survey(short, own_size, examples, steps, nproc)
         knee = found.knee
         size = batch_size or min(2 ** max(0, round(math.log2(knee))), examples)
         changes = _changes(recipe, timeline, own_size, size, knee)
-        kept = [each for each in overrides if each.partition("=")[0].strip() not in changes]
-        flags = [*kept, *(f"{key}={value}" for key, value in changes.items())]
         advice: dict[str, Any] = {
             "knee": knee,
             "knee_range": [found.low, found.high],
@@ -66,7 +69,7 @@ def advise(
             "batch_size": size,
             "updates_ratio": updates_ratio(knee, size, own_size),
             "examples_ratio": (size + knee) / (own_size + knee),
-            "flags": " ".join(f"--set {shlex.quote(each)}" for each in flags),
+            "flags": given.changed(changes),
             "trial_updates": found.updates,
             "noise_scales": [stretch._asdict() for stretch in found.first.stretches],
             "examples_trained": found.examples,

@@ -99,10 +99,14 @@ def choose(trials: Sequence[Trial], outcomes: Sequence[Outcome], goal: Goal, by:
         score, loss = setting.score(goal) or 0.0, setting.mean("loss")
         return -score if goal.highest else score, math.inf if loss is None else loss
 
-    rivals: dict[tuple[str, str | None], list[Setting]] = {}
-    for setting in settings.values():
-        if setting.score(goal) is not None:
-            rivals.setdefault(setting.contest(by), []).append(setting)
-    for group in rivals.values():
-        min(group, key=rank).chosen = True
+    for rivals in contests([each for each in settings.values() if each.score(goal) is not None], by).values():
+        min(rivals, key=rank).chosen = True
     return list(settings.values())
+
+
+def contests(settings: Sequence[Setting], by: str | None) -> dict[tuple[str, str | None], list[Setting]]:
+    """The sets of settings among which one is chosen."""
+    rivals: dict[tuple[str, str | None], list[Setting]] = {}
+    for setting in settings:
+        rivals.setdefault(setting.contest(by), []).append(setting)
+    return rivals

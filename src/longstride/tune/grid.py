@@ -3,7 +3,6 @@
 import hashlib
 import math
 import re
-import shlex
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import product
@@ -23,8 +22,8 @@ Loader = Callable[[str, Sequence[str]], Recipe]
 """From a recipe's name or path and some overrides to the recipe."""
 
 _MOST_RUNS = 10_000
-_MULTIPLE = re.compile(rf"({NUMBER})\s*x", re.IGNORECASE)
-_TOKENS = re.compile(r""""(?:\\.|[^"\\])*"|'[^']*'|.""", re.DOTALL)
+_MULTIPLE = re.compile(rf"({NUMBER})\s*+x", re.IGNORECASE)
+_TOKENS = re.compile(r""""(?:\\.|[^"\\])*+"?|'[^']*'|.""", re.DOTALL)
 
 
 class Trial(NamedTuple):
@@ -39,16 +38,20 @@ class Trial(NamedTuple):
         return " ".join([self.source, *(f"{key}={value}" for key, value in self.settings.items())])
 
     def written(self, key: str) -> str:
-        """A key's value for `--set` on a command line."""
+        """A key's value for `--set`."""
         typed = self.settings[key]
-        return shlex.quote(str(value_of(self.recipe, key)) if _MULTIPLE.fullmatch(typed) else typed)
+        return str(value_of(self.recipe, key)) if _MULTIPLE.fullmatch(typed) else typed
 
     @property
     def folder(self) -> str:
         """Named by its settings, so that a grid can be widened or reordered and keep its finished runs."""
         name = ",".join([self.source, *(f"{key}={value}" for key, value in sorted(self.settings.items()))])
         safe = re.sub(r"[^a-z0-9_.,=+-]", "_", name.lower())[:150]
-        return name if safe == name else f"{safe}-{hashlib.blake2b(name.encode(), digest_size=4).hexdigest()}"
+        return (
+            name
+            if safe == name
+            else f"{safe}-{hashlib.blake2b(name.encode(errors='backslashreplace'), digest_size=4).hexdigest()}"
+        )
 
 
 def parse_axes(options: Sequence[str]) -> dict[str, list[str]]:

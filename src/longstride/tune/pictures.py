@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from longstride._messages import plot_label
 from longstride.train.storage import write_atomically
 from longstride.tune.choice import Goal, Setting
 from longstride.tune.grid import is_number
@@ -23,7 +24,9 @@ def draw_sweep(
     key = by or next(iter(numeric + keys), None)
 
     def across(setting: Setting) -> Any:
-        return setting.source if key is None else setting.value(key) if key in numeric else setting.typed[key]
+        if key is not None and key in numeric:
+            return setting.value(key)
+        return plot_label(setting.source if key is None else setting.typed[key])
 
     lines: dict[str, list[Setting]] = {}
     for setting in settings:
@@ -34,7 +37,7 @@ def draw_sweep(
         best = [each for each in members if (each.chosen if by else each.score(goal) is not None)]
         best = sorted(best, key=across) if key in numeric else best
         heights = [each.test if on_test else each.score(goal) for each in best]
-        (line,) = axes.plot(list(map(across, best)), heights, "o-", label=label)
+        (line,) = axes.plot(list(map(across, best)), heights, "o-", label=plot_label(label))
         # In the axes' own units, so that runs without a score sit on the bottom edge.
         failed = [across(each) for each in members if each.score(goal) is None and not by]
         edge = {"transform": axes.get_xaxis_transform(), "color": line.get_color()}
@@ -50,14 +53,14 @@ def draw_sweep(
             axes.set_xticks(places, [f"{place:,g}" for place in places])
             axes.set_xticks([], minor=True)
     if goal.target is None:
-        axes.set_ylabel(f"{'test' if on_test else 'validation'} {goal.name}")
+        axes.set_ylabel(plot_label(f"{'test' if on_test else 'validation'} {goal.name}"))
         if goal.name.endswith("accuracy"):
             axes.yaxis.set_major_formatter(lambda value, _: f"{100 * value:.4g}%")
     else:
         axes.set_ylabel(f"updates to {goal.target:.1%} validation accuracy")
         if any(setting.chosen for setting in settings):
             axes.set_yscale("log")
-    axes.set_xlabel(key or "recipe")
+    axes.set_xlabel(plot_label(key or "recipe"))
     axes.legend(fontsize="small")
     _save(figure, path)
 

@@ -3,7 +3,7 @@
 import math
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from statistics import fmean
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from longstride import NoiseScale
@@ -74,16 +74,19 @@ def run(recipe: Recipe, level: float | None) -> Probe:
     """Train, writing nothing, until the loss falls to `level`; or without one, to the end or the target."""
     with join(recipe) as cluster:
         built = prepare(recipe, cluster, resuming=False)
-        timeline, losses, first = built.timeline, [], 0
+        timeline, totals, first = built.timeline, [Fraction()], 0
         probe = Probe(timeline.batch_size, recipe.optimizer.lr or 0.0)
         noise = NoiseScale(built.model, smoothing=1, scaler=built.scaler)
         pieces = training_pieces(built.splitter, timeline, recipe.seed, range(timeline.total))
         with closing(built.load(built.data.train, pieces)) as loader:
             for step in range(1, timeline.total + 1):
-                losses += cluster.sum([update(replace(built, noise=noise), loader, step - 1)[0]])
-                if not math.isfinite(losses[-1]):
+                (loss,) = cluster.sum([update(replace(built, noise=noise), loader, step - 1)[0]])
+                if not math.isfinite(loss):
                     return replace(probe, diverged=True)
-                probe.levels.append(fmean(losses[-math.ceil(step / 4) :]))
+                # Exact running totals, since averaging anew at every update would take the square of their number.
+                totals.append(totals[-1] + Fraction(loss))
+                recent = math.ceil(step / 4)
+                probe.levels.append(float((totals[-1] - totals[-1 - recent]) / recent))
 
                 is_last, target, every = step == timeline.total, recipe.target_accuracy, recipe.eval_every
                 if step >= FEWEST_UPDATES and level is not None:

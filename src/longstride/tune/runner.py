@@ -4,30 +4,32 @@ import json
 import multiprocessing
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from longstride import _launcher, _signals
 from longstride.train.checkpoint import DIVERGED_ADVICE
 from longstride.train.cluster import Cluster, join
 from longstride.train.errors import Diverged, Interrupted, TrainingError
 from longstride.train.evaluate import evaluate
-from longstride.train.folder import claim_folder
+from longstride.train.folder import claim_folder, remove_outdated
 from longstride.train.launch import run_processes
 from longstride.train.main import train
 from longstride.train.recipe_file import differences, load_recipe
 from longstride.train.report import json_safe, say
-from longstride.train.run import prepare
-from longstride.train.storage import write_text
+from longstride.train.run import MODELS_OWN, prepare
+from longstride.train.storage import write_text, writing
+from longstride.tune import inputs
 from longstride.tune.grid import Trial
 
 Outcome = dict[str, Any]
 """What `result.json` holds, or `{"diverged": reason}`."""
 
-_DIVERGED = "diverged.json"
+_DIVERGED, _INPUTS = "diverged.json", "inputs.json"
 # These do not change what a finished run found.
 _MAY_CHANGE = {"description", "workers", "timeout_seconds", "data.path", "data.mirror", "keep_checkpoints"}
 
@@ -35,8 +37,11 @@ _MAY_CHANGE = {"description", "workers", "timeout_seconds", "data.path", "data.m
 @contextmanager
 def study_folder(out: Path | None, name: str) -> Iterator[Path]:
     """The locked folder that holds all the trials of one command."""
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        raise TrainingError("This command starts its own processes. Run it without torchrun.")
+    if placement := _launcher.placement():
+        raise TrainingError(
+            f"This command starts its own processes, but {placement.launcher} has started "
+            f"{placement.world_size} copies of it. Run it once."
+        )
     with claim_folder(out, name, Cluster(torch.device("cpu"))) as folder:
         try:
             yield folder
@@ -47,12 +52,23 @@ def study_folder(out: Path | None, name: str) -> Iterator[Path]:
 
 def run_trials(trials: Sequence[Trial], folder: Path, jobs: int) -> list[Outcome]:
     """Run those that have not finished, and return the outcomes of all."""
+    known = inputs.Inputs()
+    described = {trial.folder: known.of(trial.recipe) for trial in trials}
     for trial in trials:
         _check_same_recipe(trial, folder / trial.folder)
-    waiting = [trial for trial in trials if _outcome(folder / trial.folder) is None]
+    records = {name: folder / name / _INPUTS for name in described if _has_begun(folder / name)}
+    inputs.check_unchanged(
+        [(path.parent, _read_json(path), described[name]) for name, path in records.items() if path.exists()]
+    )
+    remove_outdated(folder, "sweep.json", "sweep.csv", "sweep.png")
+
+    waiting = [
+        (trial, described[trial.folder]) for trial in trials if _outcome(folder / trial.folder) is None
+    ]
     if len(waiting) < len(trials):
         say(f"{len(trials) - len(waiting)} of {len(trials)} runs have finished already.")
-    taken = multiprocessing.get_context("spawn").Value("q", 0)
+    with _signals.held_back_from_children():  # This starts a helper process.
+        taken = multiprocessing.get_context("spawn").Value("q", 0)
     work = partial(_work, waiting, folder, taken)
     if (jobs := min(jobs, len(waiting))) > 1:
         run_processes(work, [_own_gpu(job) for job in range(jobs)], noun="Job")
@@ -68,19 +84,27 @@ def score_on_test_set(trial: Trial, folder: Path) -> dict[str, float | None]:
         whole = trial.recipe.data.model_copy(update={"validation": None})
         changes = {"data": whole, "init_weights": str(path.with_name("weights.pt")), "noise_scale": False}
         recipe = trial.recipe.model_copy(update=changes | {"eval_train": False, "best_metric": None})
+        # Release 0.1.0, which kept no record of the inputs, normalised images alike for every model.
+        normalization = MODELS_OWN if path.with_name(_INPUTS).exists() else None
         with join(recipe) as cluster:
-            write_text(path, json.dumps(json_safe(evaluate(prepare(recipe, cluster, resuming=False)))) + "\n")
+            scores = evaluate(prepare(recipe, cluster, resuming=False, normalization=normalization))
+        write_text(path, json.dumps(json_safe(scores)) + "\n")
     return _read_json(path)
 
 
-def _work(trials: Sequence[Trial], folder: Path, taken: Any) -> None:
+def _work(trials: Sequence[tuple[Trial, dict[str, Any]]], folder: Path, taken: Any) -> None:
     while True:
         with taken.get_lock():
             number, taken.value = taken.value, taken.value + 1
         if number >= len(trials):
             return
-        trial, out = trials[number], folder / trials[number].folder
+        trial, its_inputs = trials[number]
+        out = folder / trial.folder
         try:
+            if not _has_begun(out):
+                with writing(out):
+                    out.mkdir(exist_ok=True)
+                write_text(out / _INPUTS, json.dumps(its_inputs, indent=1) + "\n")
             with open(os.devnull, "w") as quiet, redirect_stdout(quiet):
                 result = train(trial.recipe, out, show_progress=False)
             metric = result["best"]["metric"]
@@ -93,8 +117,17 @@ def _work(trials: Sequence[Trial], folder: Path, taken: Any) -> None:
         except Interrupted:
             raise
         except TrainingError as error:
+            if not _has_begun(out):  # As with `train`, a recipe that is refused leaves nothing behind.
+                with suppress(OSError):
+                    for name in (_INPUTS, ".lock"):
+                        (out / name).unlink(missing_ok=True)
+                    out.rmdir()
             raise TrainingError(f"{trial.label}: {error}") from None
         say(f"[{number + 1}/{len(trials)}] {trial.label}: {summary}")
+
+
+def _has_begun(out: Path) -> bool:
+    return (out / "resolved.toml").exists()
 
 
 def _outcome(out: Path) -> Outcome | None:
@@ -111,9 +144,11 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _check_same_recipe(trial: Trial, out: Path) -> None:
-    if (out / "resolved.toml").exists():
+    if _has_begun(out):
         changes = differences(load_recipe(out / "resolved.toml"), trial.recipe)
-        if refused := [change for key, change in changes.items() if key not in _MAY_CHANGE]:
+        # Without a record of the data, its path is all that there is to go by.
+        allowed = _MAY_CHANGE if (out / _INPUTS).exists() else _MAY_CHANGE - {"data.path"}
+        if refused := [change for key, change in changes.items() if key not in allowed]:
             raise TrainingError(
                 f"{out} holds a run with a different recipe: {'; '.join(refused)}. Restore those values, or "
                 "give another --out."

@@ -11,12 +11,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from longstride._messages import unknown
+from longstride._messages import printable, unknown
 from longstride.train.errors import TrainingError
 from longstride.train.report import say
 from longstride.train.storage import write_text
 from longstride.tune import choice, grid, knee, pictures, runner
 from longstride.tune.choice import Goal, Setting
+from longstride.tune.flags import Flags
 
 
 def sweep(
@@ -27,8 +28,9 @@ def sweep(
     *,
     by: str | None = None,
     jobs: int = 1,
+    given: Flags,
 ) -> dict[str, Any]:
-    """Run the sweep, or what is left of it, and return what `sweep.json` holds."""
+    """Run the sweep, or what is left of it, and return what `sweep.json` holds. `load` applies `given`."""
     axes = grid.parse_axes(over)
     keys = [key for key in axes if key != "seed"]
     if by is None and "batch_size" in keys:
@@ -64,7 +66,9 @@ def sweep(
         pictures.draw_sweep(settings, goal, by, knees, folder / "sweep.png")
 
     _show(rows)
-    say("\n".join([*_remarks(settings, goal, by, knees), f"See {folder / 'sweep.csv'} and sweep.png."]))
+    say(
+        "\n".join([*_remarks(settings, goal, by, knees, given), f"See {folder / 'sweep.csv'} and sweep.png."])
+    )
     return summary
 
 
@@ -87,10 +91,16 @@ def _row(setting: Setting, goal: Goal) -> dict[str, Any]:
 
 def _as_csv(rows: list[dict[str, Any]]) -> str:
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    csv.writer(text, lineterminator="\n").writerows(map(_as_cell, line) for line in lines)
     return text.getvalue()
+
+
+def _as_cell(value: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    if not isinstance(value, str):
+        return value
+    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
 
 
 def _show(rows: list[dict[str, Any]]) -> None:
@@ -101,27 +111,27 @@ def _show(rows: list[dict[str, Any]]) -> None:
             return f"{value:,.0f}"
         if isinstance(value, float):
             return f"{value:.2%}" if name.endswith("accuracy") else f"{value:.4g}"
-        return str(value)
+        return printable(str(value))
 
     names = [name for name in rows[0] if name != "runs" or rows[0]["runs"] > 1]
-    table = Table(*names, box=box.SIMPLE_HEAD)
+    table = Table(*map(printable, names), box=box.SIMPLE_HEAD)
     for row in rows:
         table.add_row(*(cell(name, row[name]) for name in names))
-    Console(highlight=False, markup=False, width=1000).print(table)
+    Console(highlight=False, markup=False, emoji=False, width=1000).print(table)
 
 
 def _remarks(
-    settings: Sequence[Setting], goal: Goal, by: str | None, knees: dict[str, knee.Knee]
+    settings: Sequence[Setting], goal: Goal, by: str | None, knees: dict[str, knee.Knee], given: Flags
 ) -> list[str]:
     chosen = [setting for setting in settings if setting.chosen]
     if not chosen:
         return ["No run finished" + ("." if goal.target is None else f" by reaching {goal.target:.2%}.")]
-    remarks = []
+    remarks, contests = [], choice.contests(settings, by)
     for setting in chosen:
-        rivals = [other for other in settings if other.contest(by) == setting.contest(by)]
-        flags = " ".join(f"--set {key}={setting.trials[0].written(key)}" for key in setting.typed)
+        rivals = contests[setting.contest(by)]
+        flags = given.changed({key: setting.trials[0].written(key) for key in setting.typed})
         edges = [key for key in setting.typed if _is_at_an_end(setting, rivals, key)]
-        warning = f"  (an end of the grid in {' and '.join(edges)})" if edges else ""
+        warning = f"  # an end of the grid in {' and '.join(edges)}" if edges else ""
         remarks.append(f"Best for {setting.source}: {flags or 'as it is'}{warning}")
     for source, found in knees.items():
         sizes = [setting.value("batch_size") for setting in chosen if setting.source == source]

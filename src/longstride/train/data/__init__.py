@@ -1,5 +1,6 @@
 """The data sets that a recipe can name."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +13,13 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 from longstride.train import plugins
 from longstride.train.data import cifar, folder, small, text
 from longstride.train.data.base import Data, Examples
+from longstride.train.data.fingerprint import fingerprint
+from longstride.train.data.normalization import Preferred
 from longstride.train.errors import TrainingError
+from longstride.train.host import on_host, seed_host
 from longstride.train.recipe import DataTable
 
-__all__ = ["Data", "Examples", "count_examples", "load_data"]
+__all__ = ["Data", "Examples", "count_examples", "fingerprint", "load_data"]
 
 BUILT_IN: dict[str, Callable[..., Data]] = {
     "digits": small.digits,
@@ -29,13 +33,20 @@ BUILT_IN: dict[str, Callable[..., Data]] = {
 _TRAINING_EXAMPLES = {"fashion-mnist": 60_000, "cifar10": 50_000, "imagenet": 1_281_167}
 
 
-def load_data(table: DataTable) -> Data:
+def load_data(table: DataTable, preferred_normalization: Preferred = lambda: None) -> Data:
     """Load a recipe's data, and hold out its validation split if it asks for one."""
     function = plugins.find("data set", table.name, BUILT_IN)
     path = None if table.path is None else Path(table.path).expanduser()
-    data = function(**plugins.arguments(function, "data", table.options, path=path))
+    # A user's function may split or generate its data at random, and must do so alike on every rank and at
+    # every resume, or test examples would be trained on.
+    seed_host(0)
+    offered = {"path": path, "preferred_normalization": preferred_normalization}
+    with on_host():
+        data = function(**plugins.arguments(function, "data", table.options, **offered))
     if not isinstance(data, Data):
         data = _from_pair(data, table.name)
+    if path is not None and "path" not in inspect.signature(function).parameters:
+        data = replace(data, notes=(*data.notes, f"{table.name} takes no path, so {path} is not read."))
     for split, examples in (("training", data.train), ("test", data.test)):
         if len(examples) == 0:
             raise TrainingError(f"The data set {table.name} has no {split} examples.")

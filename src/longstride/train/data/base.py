@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from longstride.train.data.normalization import Normalization
+
 
 class Examples(Protocol):
     """Pairs of input and target, by index."""
@@ -22,5 +24,7 @@ class Data:
     vocab_size: int | None = None
     split: str = "test"
     """What `test` holds: "test", or "validation" if it was held out of the training set."""
-    note: str = ""
-    """A choice that was made for the user, to be reported."""
+    normalization: Normalization | None = None
+    """What was applied, if the examples are images."""
+    notes: tuple[str, ...] = ()
+    """What was found, skipped or chosen for the user, to be reported."""

@@ -12,47 +12,61 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from longstride.train.data import normalization
 from longstride.train.data.base import Data
 from longstride.train.data.download import DEFAULT_FOLDER, download
+from longstride.train.data.normalization import Mean, Normalization, Preferred, Std
 from longstride.train.errors import TrainingError
 
 URL = "https://www.cs.toronto.edu/~kriz"
 ARCHIVE, ARCHIVE_MD5 = "cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a"
 _BATCHES = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]
-_MEAN = torch.tensor([0.4914, 0.4822, 0.4465]).view(3, 1, 1)
-_STD = torch.tensor([0.2470, 0.2435, 0.2616]).view(3, 1, 1)
+_CIFAR = Normalization((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616))
 _SIZE, _PADDING, _CUTOUT = 32, 4, 8
 
 
 class CifarImages:
-    def __init__(self, images: Tensor, labels: Tensor, augment: bool) -> None:
+    def __init__(self, images: Tensor, labels: Tensor, by: Normalization, augment: bool) -> None:
         self.images, self.labels, self.augment = images, labels, augment
+        self.mean, self.std = torch.tensor(by, dtype=torch.float32).view(2, 3, 1, 1)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        image = (self.images[index] / 255 - _MEAN) / _STD
+        image = (self.images[index].float() / 255 - self.mean) / self.std
         if self.augment:
             top, left = torch.randint(2 * _PADDING + 1, (2,)).tolist()
             image = functional.pad(image, [_PADDING] * 4, mode="reflect")
             image = image[:, top : top + _SIZE, left : left + _SIZE]
-            if torch.rand(()) < 0.5:
+            if torch.rand((), dtype=torch.float32) < 0.5:
                 image = image.flip(-1)
             top, left = torch.randint(_SIZE - _CUTOUT + 1, (2,)).tolist()
             image[:, top : top + _CUTOUT, left : left + _CUTOUT] = 0
         return image, self.labels[index]
 
+    def _contents(self, most: int) -> tuple[Tensor, Tensor]:
+        return self.images, self.labels
 
-def cifar10(path: Path | None = None, augment: bool = True, mirror: str = URL) -> Data:
+
+def cifar10(
+    preferred_normalization: Preferred,
+    path: Path | None = None,
+    augment: bool = True,
+    mirror: str = URL,
+    mean: Mean | None = None,
+    std: Std | None = None,
+) -> Data:
     """CIFAR-10's Python version: the archive, or the folder that it unpacks to."""
+    applied = normalization.choose(mean, std, preferred_normalization, _CIFAR)
     batches = [_parse(origin, raw) for origin, raw in _read_batches(path or DEFAULT_FOLDER, mirror)]
     images, labels = (torch.cat(column) for column in zip(*batches[:-1], strict=True))
     return Data(
-        train=CifarImages(images, labels, augment),
-        test=CifarImages(*batches[-1], augment=False),
-        unaugmented=CifarImages(images, labels, augment=False),
+        train=CifarImages(images, labels, applied, augment),
+        test=CifarImages(*batches[-1], applied, augment=False),
+        unaugmented=CifarImages(images, labels, applied, augment=False),
         num_classes=10,
+        normalization=applied,
     )
 
 

@@ -1,87 +1,131 @@
 """Images in `train/CLASS/` and `val/CLASS/` folders, prepared as for ImageNet."""
 
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from copy import copy
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
 from pydantic import Field
 
+from longstride.train.data import files, normalization
 from longstride.train.data.base import Data
+from longstride.train.data.fingerprint import spread
+from longstride.train.data.images import is_image, read_image
+from longstride.train.data.normalization import Mean, Normalization, Preferred, Std
 from longstride.train.errors import TrainingError
 from longstride.train.recipe import Count, Folded, Real
 
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_IMAGENET = Normalization((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
-def held_out_folder(root: Path) -> Path | None:
-    return next((root / name for name in ("val", "validation", "test") if (root / name).is_dir()), None)
+@dataclass(frozen=True)
+class FolderImages:
+    paths: list[str]
+    labels: list[int]
+    transform: Any
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return self.transform(read_image(self.paths[index])), self.labels[index]
+
+    def _contents(self, most: int) -> Iterator[Any]:
+        yield np.array(self.labels)
+        yield "/".join(map(os.path.basename, self.paths))
+        for index in spread(len(self), most):
+            with suppress(OSError):  # Whoever needs the image will say what is wrong with it.
+                yield Path(self.paths[index]).read_bytes()
 
 
 def image_folder(
     path: Path,
+    preferred_normalization: Preferred,
     image_size: Count = 224,
     augment: bool = True,
     interpolation: Annotated[Literal["bilinear", "bicubic"], Folded] = "bilinear",
     eval_crop: Annotated[Real, Field(gt=0, le=1)] = 0.875,
+    mean: Mean | None = None,
+    std: Std | None = None,
 ) -> Data:
     """Train on random resized crops and flips; evaluate on the central `eval_crop` of the shorter side."""
     from torchvision.transforms import InterpolationMode, v2
 
-    test_folder = held_out_folder(path)
-    if not (path / "train").is_dir() or test_folder is None:
-        raise TrainingError(f"{path} must hold train/CLASS/IMAGE and val/CLASS/IMAGE. Point --data at them.")
+    skipped = files.Skipped(path)
+    train_folder, test_folder = _split_folders(path, skipped)
+    train_files, test_files = _scan(train_folder, skipped), _scan(test_folder, skipped)
+    # The training set numbers the classes, since the other may lack some.
+    classes = {name: number for number, name in enumerate(train_files)}
+    if strangers := [name for name in test_files if name not in classes]:
+        raise TrainingError(f"{test_folder} has classes that {train_folder} lacks: {strangers[:5]}.")
 
-    mode = InterpolationMode(interpolation)
-    finish = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(_MEAN, _STD)]
+    applied, mode = (
+        normalization.choose(mean, std, preferred_normalization, _IMAGENET),
+        InterpolationMode(interpolation),
+    )
+    finish = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(*applied)]
     central = v2.Compose([v2.Resize(round(image_size / eval_crop), mode), v2.CenterCrop(image_size), *finish])
-    unaugmented, test = _scan(path / "train", central), _scan(test_folder, central)
 
-    # Each folder numbers its own classes, which goes wrong silently if one lacks a class.
-    if strangers := sorted(set(test.classes) - set(unaugmented.classes)):
-        raise TrainingError(f"{test_folder} has classes that {path / 'train'} lacks: {strangers[:5]}.")
-    test.samples = [(file, unaugmented.class_to_idx[test.classes[label]]) for file, label in test.samples]
+    def labelled(by_class: dict[str, list[str]]) -> FolderImages:
+        labels = [classes[name] for name, paths in by_class.items() for _ in paths]
+        return FolderImages([file for paths in by_class.values() for file in paths], labels, central)
 
-    train = copy(unaugmented)
+    train = unaugmented = labelled(train_files)
+    test = labelled(test_files)
     if augment:
         crop = v2.RandomResizedCrop(image_size, interpolation=mode)
-        train.transform = v2.Compose([crop, v2.RandomHorizontalFlip(), *finish])
-    return Data(train, test, unaugmented, num_classes=len(train.classes))
-
-
-def _scan(folder: Path, transform: Any) -> Any:
-    from torchvision.datasets import ImageFolder
-
-    found = None
-    with suppress(FileNotFoundError):
-        found = ImageFolder(folder, transform, loader=_read_image, is_valid_file=_is_image, allow_empty=True)
-    if not found:
-        raise TrainingError(f"{folder} must hold one folder of images for each class, and holds none.")
-    # Hidden folders, such as .ipynb_checkpoints, are not classes.
-    names = found.classes
-    found.classes = [name for name in names if not name.startswith(".")]
-    found.class_to_idx = {name: index for index, name in enumerate(found.classes)}
-    found.samples = [
-        (file, found.class_to_idx[names[label]])
-        for file, label in found.samples
-        if names[label] in found.class_to_idx
+        train = replace(unaugmented, transform=v2.Compose([crop, v2.RandomHorizontalFlip(), *finish]))
+    notes = [
+        f"Found {len(train):,} images of {len(classes):,} classes in {train_folder}, and {len(test):,} to "
+        f"evaluate on in {test_folder}."
     ]
-    return found
+    if empty := [name for name, paths in train_files.items() if not paths]:
+        notes.append(f"{len(empty):,} of the classes have no training images: {empty[:5]}.")
+    return Data(
+        train, test, unaugmented, len(classes), normalization=applied, notes=(*notes, *skipped.notes())
+    )
 
 
-def _is_image(file: str) -> bool:
-    path = Path(file)
-    suffixes = {".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
-    # macOS leaves a hidden ._NAME.jpg beside each file that it archives.
-    return path.suffix.lower() in suffixes and not path.name.startswith(".")
+def _split_folders(root: Path, skipped: files.Skipped) -> tuple[str, str]:
+    """The folders to train on and to evaluate on. Their names may be in any case."""
+    folders, loose = files.entries(root, skipped) if root.is_dir() else ([], [])
+
+    def first(names: Sequence[str]) -> str | None:
+        # Of "Train" and "train", the lower-case one sorts last, and is taken.
+        by_name = {os.path.basename(folder).lower(): folder for folder in folders}
+        return next((by_name[name] for name in names if name in by_name), None)
+
+    train, test = first(files.TRAINING_NAMES), first(files.HELD_OUT_NAMES)
+    if train is None or test is None:
+        has = f"It holds {files.listed(folders + loose, root)}. " if folders or loose else ""
+        raise TrainingError(
+            f"{root} must hold train/CLASS/IMAGE and val/CLASS/IMAGE. {has}Point --data at them."
+        )
+    for other in folders + loose:
+        if other not in (train, test):
+            skipped.add(other, "outside those two folders")
+    return train, test
 
 
-def _read_image(file: str) -> Any:
-    from PIL import Image
-
-    try:
-        with Image.open(file) as image:
-            return image.convert("RGB")
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise TrainingError(f"Cannot read the image {file}: {error}. Delete or replace it.") from None
+def _scan(folder: str, skipped: files.Skipped) -> dict[str, list[str]]:
+    """Each class's images, with both in torchvision's order."""
+    class_folders, loose = files.entries(folder, skipped)
+    for file in loose:
+        skipped.add(file, "in no class's folder")
+    by_class: dict[str, list[str]] = {}
+    for each in class_folders:
+        found = files.walk(
+            each, is_image, "not of a known type of image", skipped, (os.path.realpath(folder),)
+        )
+        # macOS stores an accent apart from its letter, so one name can have two spellings.
+        name = unicodedata.normalize("NFC", os.path.basename(each))
+        by_class.setdefault(name, []).extend(sorted(found, key=os.path.split))
+    if not any(by_class.values()):
+        problem = f"{folder} must hold one folder of images for each class, and holds none."
+        raise TrainingError(" ".join([problem, *skipped.notes()]))
+    return by_class

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
+from longstride.train.data import normalization
 from longstride.train.data.base import Data
 from longstride.train.data.download import DEFAULT_FOLDER, download
+from longstride.train.data.normalization import Mean, Normalization, Preferred, Std
 from longstride.train.errors import TrainingError
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
@@ -22,22 +24,30 @@ FASHION_FILES = {
     "t10k-images-idx3-ubyte.gz": "bef4ecab320f06d8554ea6380940ec79",
     "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
 }
-_FASHION_MEAN, _FASHION_STD = 0.286, 0.353
+_DIGITS, _FASHION = Normalization((0.5,), (0.5,)), Normalization((0.286,), (0.353,))
 
 
-def digits() -> Data:
+def digits(preferred_normalization: Preferred, mean: Mean | None = None, std: Std | None = None) -> Data:
     """The 1,797 images of 8 by 8 pixels that come with scikit-learn; every fifth is for testing."""
     from sklearn.datasets import load_digits
 
-    loaded = load_digits()
-    images = torch.tensor(loaded.images, dtype=torch.float32).unsqueeze(1) / 8 - 1
+    loaded, applied = load_digits(), normalization.choose(mean, std, preferred_normalization, _DIGITS)
+    images = _normalized(loaded.images, 16, applied)
     labels = torch.tensor(loaded.target, dtype=torch.int64)
     for_test = torch.arange(len(labels)) % 5 == 0
     train = TensorDataset(images[~for_test], labels[~for_test])
-    return Data(train, TensorDataset(images[for_test], labels[for_test]), train, num_classes=10)
+    return Data(
+        train, TensorDataset(images[for_test], labels[for_test]), train, num_classes=10, normalization=applied
+    )
 
 
-def fashion_mnist(path: Path | None = None, mirror: str = FASHION_URL) -> Data:
+def fashion_mnist(
+    preferred_normalization: Preferred,
+    path: Path | None = None,
+    mirror: str = FASHION_URL,
+    mean: Mean | None = None,
+    std: Std | None = None,
+) -> Data:
     """Fashion-MNIST, from torchvision's folder or from the four bare files."""
     root = path or DEFAULT_FOLDER
     raw = root / "FashionMNIST" / "raw"
@@ -48,15 +58,20 @@ def fashion_mnist(path: Path | None = None, mirror: str = FASHION_URL) -> Data:
         advice = "or give --data a folder that has them. Debian's dataset-fashion-mnist package does."
         download(mirror, missing, folder, advice)
     paths = [_find(folder, name) or folder / name for name in FASHION_FILES]
-    train = _read_split(*paths[:2])
-    return Data(train, _read_split(*paths[2:]), train, num_classes=10)
+    applied = normalization.choose(mean, std, preferred_normalization, _FASHION)
+    train, test = (_read_split(paths[first], paths[first + 1], applied) for first in (0, 2))
+    return Data(train, test, train, num_classes=10, normalization=applied, notes=(f"Read from {folder}.",))
+
+
+def _normalized(images: np.ndarray, white: int, by: Normalization) -> torch.Tensor:
+    return torch.tensor(images, dtype=torch.float32).div_(white).sub_(by.mean[0]).div_(by.std[0]).unsqueeze(1)
 
 
 def _find(folder: Path, name: str) -> Path | None:
     return next((path for path in (folder / name, folder / name.removesuffix(".gz")) if path.is_file()), None)
 
 
-def _read_split(images_path: Path, labels_path: Path) -> TensorDataset:
+def _read_split(images_path: Path, labels_path: Path, by: Normalization) -> TensorDataset:
     images, labels = _read_idx(images_path, dimensions=3), _read_idx(labels_path, dimensions=1)
     if len(images) != len(labels):
         raise TrainingError(
@@ -64,8 +79,7 @@ def _read_split(images_path: Path, labels_path: Path) -> TensorDataset:
         )
     if (labels > 9).any():
         raise TrainingError(f"{labels_path} has the label {labels.max()}, but the classes are 0 to 9.")
-    pixels = torch.tensor(images, dtype=torch.float32).div_(255).sub_(_FASHION_MEAN).div_(_FASHION_STD)
-    return TensorDataset(pixels.unsqueeze(1), torch.tensor(labels, dtype=torch.int64))
+    return TensorDataset(_normalized(images, 255, by), torch.tensor(labels, dtype=torch.int64))
 
 
 def _read_idx(path: Path, dimensions: int) -> np.ndarray:

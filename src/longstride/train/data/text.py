@@ -1,8 +1,9 @@
 """A folder of text, cut into sequences and masked as for BERT."""
 
-import codecs
-from collections.abc import Callable, Iterable
+from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -12,13 +13,16 @@ from pydantic import Field
 from torch import Tensor
 
 from longstride.train import plugins
+from longstride.train.data import files
 from longstride.train.data.base import Data
-from longstride.train.data.folder import held_out_folder
+from longstride.train.data.corpus import find_corpus, read_in_pieces
 from longstride.train.errors import TrainingError
 from longstride.train.recipe import Count, Real
 
 IGNORED = -100
 _TEST_SHARE = 0.05
+
+Encoder = Callable[[str], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -51,11 +55,14 @@ class MaskedSequences:
         targets = torch.full_like(inputs, IGNORED)
         targets[chosen] = inputs[chosen]
         # Of the chosen tokens 80% are hidden, 10% replaced at random and 10% left as they are.
-        draw = torch.rand(self.masked, generator=generator)
+        draw = torch.rand(self.masked, generator=generator, dtype=torch.float32)
         random = torch.randint(self.vocabulary.size, (self.masked,), generator=generator)
         shown = torch.where(draw < 0.9, random, inputs[chosen])
         inputs[chosen] = torch.where(draw < 0.8, self.vocabulary.mask, shown)
         return inputs, targets
+
+    def _contents(self, most: int) -> tuple[Tensor, Vocabulary]:
+        return self.tokens, self.vocabulary
 
 
 def masked_text(
@@ -64,41 +71,57 @@ def masked_text(
     mask_rate: Annotated[Real, Field(gt=0, le=1)] = 0.15,
     tokenizer: str | None = None,
 ) -> Data:
-    """Every `.txt` file under `path`. The test set is `val/` beside `train/`, or else the last 5%."""
-    note = ""
+    """The `.txt` files under `path`. The test set is those that their names hold out, or else the last 5%."""
+    corpus, notes = find_corpus(path), []
     if tokenizer is None:
         tokenizer = str(path / "vocab.txt") if (path / "vocab.txt").is_file() else "bytes"
-        note = f"data.tokenizer is not set: using {tokenizer}."
+        notes.append(f"data.tokenizer is not set: using {tokenizer}.")
     encode, vocabulary = _tokenizer(tokenizer)
 
-    test_folder = held_out_folder(path)
-    if (path / "train").is_dir() and test_folder is not None:
-        train = _sequences(path / "train", encode, sequence_length - 2, at_least=1)
-        test = _sequences(test_folder, encode, sequence_length - 2, at_least=1)
+    def named(paths: list[Path]) -> str:
+        return files.listed(paths, path if path.is_dir() else path.parent)
+
+    def sequences(paths: list[Path], at_least: int) -> Tensor:
+        return _sequences(
+            paths, f"The text of {named(paths)} in {path}", encode, sequence_length - 2, at_least
+        )
+
+    if corpus.held_out:
+        train, test = sequences(corpus.train, at_least=1), sequences(corpus.held_out, at_least=1)
     else:
-        tokens = _sequences(path, encode, sequence_length - 2, at_least=2)
+        tokens = sequences(corpus.train, at_least=2)
         held_out = max(1, round(_TEST_SHARE * len(tokens)))
         train, test = tokens[:-held_out], tokens[-held_out:]
+    found = (
+        f"Training on {named(corpus.train)} with BERT's masked objective, and evaluating on "
+        f"{named(corpus.held_out) or f'the last {_TEST_SHARE:.0%} of that'}."
+    )
     return Data(
         train=MaskedSequences(train, vocabulary, mask_rate, fixed=False),
         test=MaskedSequences(test, vocabulary, mask_rate, fixed=True),
         unaugmented=MaskedSequences(train, vocabulary, mask_rate, fixed=True),
         vocab_size=vocabulary.size,
-        note=note,
+        notes=(found, *corpus.notes, *notes),
     )
 
 
-def _tokenizer(name: str) -> tuple[Callable[[str], Iterable[int]], Vocabulary]:
+def _tokenizer(name: str) -> tuple[Encoder, Vocabulary]:
     if name.lower() == "bytes":
         # transformers pads with token 0, which as a byte does not occur in text.
-        return str.encode, Vocabulary(size=259, start=256, end=257, mask=258)
+        return lambda text: np.frombuffer(text.encode(), np.uint8), Vocabulary(
+            size=259, start=256, end=257, mask=258
+        )
     transformers = plugins.require("transformers", f"The tokenizer {name}")
     try:
         if name.endswith(".txt"):
-            tokens = _read_text(Path(name)).removesuffix("\n").split("\n")
+            tokens = "".join(read_in_pieces(Path(name))).removesuffix("\n").split("\n")
             if missing := {"[CLS]", "[SEP]", "[MASK]", "[UNK]"} - set(tokens):
                 raise ValueError(f"it lacks {', '.join(sorted(missing))}")
-            loaded = transformers.BertTokenizer(vocab={token: index for index, token in enumerate(tokens)})
+            is_cased = any(
+                len(token) > 1 and token.isascii() and token.isalpha() and token.istitle() for token in tokens
+            )
+            numbered = {token: index for index, token in enumerate(tokens)}
+            loaded = transformers.BertTokenizer(vocab=numbered, do_lower_case=not is_cased)
         else:
             loaded = transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
@@ -107,32 +130,23 @@ def _tokenizer(name: str) -> tuple[Callable[[str], Iterable[int]], Vocabulary]:
     if None in special:
         raise TrainingError(f"data.tokenizer = {name!r} lacks a start, separator or mask token.")
 
-    def encode(text: str) -> list[int]:
+    def encode(text: str) -> np.ndarray:
         lines = loaded(text.splitlines() or [""], add_special_tokens=False, verbose=False)["input_ids"]
-        return [token for line in lines for token in line]
+        return np.fromiter(chain.from_iterable(lines), np.int32)
 
     return encode, Vocabulary(max(loaded.get_vocab().values()) + 1, *special)
 
 
-def _sequences(folder: Path, encode: Callable[[str], Iterable[int]], length: int, at_least: int) -> Tensor:
-    files = [folder] if folder.is_file() else sorted(folder.rglob("*.[tT][xX][tT]"))
-    files = [file for file in files if file.name != "vocab.txt" and not file.name.startswith(".")]
-    if not files:
-        raise TrainingError(f"There are no .txt files in {folder}. Point --data at a folder of text.")
-    tokens = np.concatenate([np.fromiter(encode(_read_text(file)), np.int32) for file in files])
+def _sequences(paths: list[Path], label: str, encode: Encoder, length: int, at_least: int) -> Tensor:
+    # An array grows in place, so memory is the tokens' four bytes each and one piece of text.
+    tokens = array("i")
+    for path in paths:
+        for piece in read_in_pieces(path):
+            tokens.frombytes(encode(piece).astype(np.int32).tobytes())
     count = len(tokens) // length
     if count < at_least:
         raise TrainingError(
-            f"{folder} has {len(tokens):,} tokens, and {at_least * length:,} are needed. "
+            f"{label} has {len(tokens):,} tokens, and {at_least * length:,} are needed. "
             "Add text, or lower data.sequence_length."
         )
-    return torch.from_numpy(tokens[: count * length]).view(count, length)
-
-
-def _read_text(file: Path) -> str:
-    try:
-        with file.open("rb") as stream:
-            utf16 = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        return file.read_text("utf-16" if utf16 else "utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise TrainingError(f"Cannot read {file} as UTF-8 text: {error}.") from None
+    return torch.frombuffer(tokens, dtype=torch.int32, count=count * length).view(count, length)

@@ -1,0 +1,53 @@
+"""How the ranks of a job find each other, at its start and after each restart."""
+
+import os
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from longstride._launcher import Placement
+from longstride.train.errors import TrainingError
+
+_POLL_SECONDS = 0.01
+
+
+def open_store(placement: Placement, timeout: timedelta) -> Any:
+    """A store that all ranks share, and that holds no key of an earlier attempt."""
+    for variable, default in (("MASTER_ADDR", placement.address), ("MASTER_PORT", placement.port)):
+        if default is None and variable not in os.environ:
+            raise TrainingError(
+                f"{placement.launcher} has started {placement.world_size} ranks, but they do not know where to "
+                f"meet. Set {variable} for all of them; the address is that of rank 0's host."
+            )
+        os.environ.setdefault(variable, str(default))
+    store, _, _ = next(dist.rendezvous("env://", placement.rank, placement.world_size, timeout=timeout))
+    store = dist.PrefixStore("longstride", store)
+    attempt = _hand_out_attempt(store, placement.world_size, timeout) if placement.rank == 0 else _ask(store)
+    return dist.PrefixStore(f"attempt/{attempt}", store)
+
+
+def _hand_out_attempt(store: Any, world_size: int, timeout: timedelta) -> int:
+    """Number this attempt, and tell the number to each rank that asks.
+
+    torchrun keeps its store across restarts, so any key that ranks could simply read may be an old one. Its own
+    count of restarts is no help, since a node that has been replaced counts from 0. So each rank draws a ticket
+    that was never drawn before, and waits for the answer to that.
+    """
+    attempt, answered, deadline = store.add("attempts", 1), 0, time.monotonic() + timeout.total_seconds()
+    while (joined := store.add(f"joined/{attempt}", 0)) < world_size - 1:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"only {joined} came within {timeout.total_seconds():g} s")
+        drawn = store.add("tickets", 0)
+        for ticket in range(answered + 1, drawn + 1):
+            store.set(f"answer/{ticket}", str(attempt))
+        answered = drawn
+        time.sleep(_POLL_SECONDS)
+    return attempt
+
+
+def _ask(store: Any) -> int:
+    attempt = int(store.get(f"answer/{store.add('tickets', 1)}"))
+    store.add(f"joined/{attempt}", 1)
+    return attempt

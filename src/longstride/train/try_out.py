@@ -1,0 +1,106 @@
+"""Runs the model, the loss and the metrics once, so that a mismatch shows now and not after an epoch."""
+
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from longstride._messages import unknown
+from longstride.train import objective
+from longstride.train.batches import MicroBatch
+from longstride.train.errors import TrainingError, describe
+from longstride.train.models import predict
+from longstride.train.recipe import Recipe
+
+
+@torch.no_grad()
+def try_out(
+    recipe: Recipe, model: nn.Module, loss: objective.Measure, sample: MicroBatch, device: torch.device
+) -> dict[str, objective.Measure]:
+    """Return the metrics, which depend on what the outputs turn out to be."""
+    stage = f"The model {recipe.model.name} cannot take the data"
+    try:
+        predict(model.eval(), sample.inputs)  # This also gives lazy layers their shapes.
+        buffers = [buffer.clone() for buffer in model.buffers()]
+        outputs = predict(model.train(), sample.inputs)
+        for buffer, before in zip(model.buffers(), buffers, strict=True):
+            buffer.copy_(before)
+        stage = f"The loss {recipe.loss.name} cannot take the model's outputs"
+        objective.move_to(device, loss)
+        objective.mean(loss(outputs, sample.targets))
+        metrics = objective.build_metrics(recipe.metrics, outputs, sample.targets)
+        objective.move_to(device, *metrics.values())
+        for name, metric in metrics.items():
+            stage = f"The metric {name} cannot take the model's outputs"
+            objective.mean(metric(outputs, sample.targets))
+    except TrainingError:
+        raise
+    except Exception as error:
+        if "more than 1 value per channel" in str(error):
+            raise TrainingError(
+                "A micro-batch of this run would hold a single example, which batch norm cannot normalise. "
+                'Change batch_size or micro_batch_size, or set last_batch = "drop".'
+            ) from None
+        raise TrainingError(f"{stage}: {describe(error)}") from error
+
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise TrainingError(f"The model {recipe.model.name} has no parameters to train.")
+    if isinstance(loss, nn.Module) and any(parameter.requires_grad for parameter in loss.parameters()):
+        warnings.warn(
+            f"The parameters of the loss {recipe.loss.name} are neither trained nor saved. Move them into the "
+            "model, or set their requires_grad to False.",
+            stacklevel=2,
+        )
+    if recipe.target_accuracy is not None and "accuracy" not in metrics:
+        raise TrainingError(
+            "target_accuracy needs an accuracy: class numbers as targets, or metrics.accuracy."
+        )
+    names = ["loss", *metrics]
+    names += [f"train_{name}" for name in names if recipe.eval_train]
+    if recipe.best_metric not in (None, *names):
+        raise TrainingError(unknown("best_metric", recipe.best_metric, names))
+    return metrics
+
+
+@torch.no_grad()
+def check_suits_masked_text(
+    recipe: Recipe, model: nn.Module, tokens: Tensor, vocab_size: int, resuming: bool
+) -> None:
+    """Point out a model that would run on the `text` data set, and learn something else than was meant."""
+    model_size = getattr(getattr(model, "config", None), "vocab_size", None)
+    # A model's vocabulary is often padded a little, to a round size.
+    if (
+        recipe.model.options.get("pretrained")
+        and model_size
+        and not 0.9 * model_size <= vocab_size <= model_size
+    ):
+        warnings.warn(
+            f"The pretrained model has a vocabulary of {model_size:,} tokens, but the data's has {vocab_size:,}. "
+            "Set data.tokenizer to the model's own.",
+            stacklevel=2,
+        )
+    if _is_causal(model, tokens, vocab_size):
+        message = (
+            f"{recipe.model.name} is a causal model: each position sees only the tokens before it. The text "
+            "data set trains BERT's masked objective, not next-token prediction. Use a masked language model, "
+            "such as transformers.BertForMaskedLM."
+        )
+        # The author of a model may have a reason, and a run that has begun must be able to end.
+        if ":" not in recipe.model.name and not resuming:
+            raise TrainingError(message)
+        warnings.warn(message, stacklevel=2)
+
+
+def _is_causal(model: nn.Module, tokens: Tensor, vocab_size: int) -> bool:
+    """Whether the first half of a sequence affects the outputs of the second, and not the other way round."""
+    halves = slice(None, tokens.shape[1] // 2), slice(tokens.shape[1] // 2, None)
+    outputs = predict(model.eval(), tokens)
+    if not isinstance(outputs, Tensor) or outputs.shape[:2] != tokens.shape:
+        return False
+    influences = []
+    for changed, watched in (halves, halves[::-1]):
+        others = tokens.clone()
+        others[:, changed] = (others[:, changed] + 1) % vocab_size
+        influences.append((predict(model, others) - outputs)[:, watched].abs().max().item())
+    onwards, backwards = influences
+    return backwards < 1e-3 * onwards
