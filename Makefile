@@ -24,12 +24,14 @@ test-gpu: $(VENV)/.has-test
 test-big: $(VENV)/.has-test
 	LONGSTRIDE_TEST_BIG=1 $(VENV)/bin/pytest -m big
 
-# torch-xla needs torch 2.9 and a shared libpython. That is also our oldest torch, so the core's tests run too.
+# Every dependency at its declared minimum, with torch-xla, which needs that torch and a shared libpython.
+# Left out is what needs the other libraries of the test extra, or takes long and shows nothing new.
 test-xla: $(XLA_VENV)/.ready
 	LD_LIBRARY_PATH="$$($(XLA_VENV)/bin/python -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"):$$LD_LIBRARY_PATH" \
 	PJRT_DEVICE=CPU OMP_NUM_THREADS=1 $(XLA_VENV)/bin/pytest -n auto --maxprocesses 8 --dist loadgroup -k "not triton" \
-		tests/test_xla.py tests/train/test_devices.py tests/test_ops.py tests/test_noise.py tests/test_torch_names.py \
+		tests/test_xla.py tests/test_ops.py tests/test_noise.py tests/test_torch_names.py tests/test_cli.py \
 		tests/optim tests/backends/test_numba.py tests/backends/test_recheck.py tests/backends/test_distributed.py \
+		tests/train tests/tune tests/integration/test_released_pickles.py \
 		--ignore tests/optim/test_peers.py --ignore tests/optim/test_groups.py
 
 bench: $(VENV)/.has-test
@@ -46,8 +48,7 @@ $(VENV)/.has-test: pyproject.toml | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install --quiet -e ".[train,test]"
 	touch $@ $(VENV)/.has-train
 
-# The interpreter of the Triton that comes with torch 2.9 fails on NumPy 2.4.
 $(XLA_VENV)/.ready: pyproject.toml | $(XLA_VENV)/bin/python
-	$(XLA_VENV)/bin/python -m pip install --quiet torch==2.9.0 torchvision==0.24.0 torch-xla==2.9.0 "numpy<2.4" \
-		hypothesis pytest pytest-timeout pytest-xdist -e ".[train]"
+	$(XLA_VENV)/bin/python -m pip install --quiet $$($(PYTHON) tests/minimums.py) torch-xla==2.9.0 \
+		hypothesis mlperf-logging omegaconf pytest pytest-timeout pytest-xdist safetensors timm transformers -e ".[train]"
 	touch $@

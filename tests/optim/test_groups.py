@@ -78,3 +78,41 @@ def test_a_misspelt_filter_is_named():
         ls.param_groups(small_model(), no_adapt=["*.gamma"])
     with pytest.raises(TypeError, match="not generator"):
         ls.param_groups(small_model().parameters())
+
+
+def experts():
+    config = transformers.GptOssConfig(
+        vocab_size=8,
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        head_dim=4,
+        num_local_experts=4,
+    )
+    torch.manual_seed(0)
+    return transformers.GptOssModel(config).layers[0].mlp
+
+
+def test_stacked_and_padded_biases_are_biases_and_a_table_of_biases_is_a_weight():
+    exempt = names(ls.param_groups(experts()), weight_decay=0.0, adapt=False)
+    assert exempt == {"router.bias", "experts.gate_up_proj_bias", "experts.down_proj_bias"}
+    attention = nn.MultiheadAttention(4, 2, add_bias_kv=True)
+    attention.relative_position_bias_table = nn.Parameter(torch.ones(9, 2))
+    exempt = names(ls.param_groups(attention), weight_decay=0.0)
+    assert exempt == {"in_proj_bias", "out_proj.bias", "bias_k", "bias_v"}
+
+
+@pytest.mark.parametrize("with_plain_bias", [True, False])
+def test_a_state_that_has_stacked_biases_among_the_weights_loads_whole(with_plain_bias):
+    model = experts() if with_plain_bias else experts().experts
+    as_released = dict.fromkeys(("no_decay", "no_adapt"), lambda name, param: name.endswith(".bias"))
+    old, new = (ls.LAMB(ls.param_groups(model, **kept), 0.1, weight_decay=0.1) for kept in (as_released, {}))
+    run(old, 2)
+    new.load_state_dict(old.state_dict())
+    for param in model.parameters():
+        torch.testing.assert_close(new.state[param], old.state[param], rtol=0, atol=0)
+    assert [(group["weight_decay"], group["adapt"]) for group in new.param_groups] == [(0.1, True), (0, False)]
+    assert any("down_proj_bias" in name for name in new.param_groups[1]["param_names"])
+    assert new.applied_updates == 2

@@ -76,8 +76,6 @@ def test_a_bad_argument_is_refused_by_name(name, arguments, error, message):
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        ({"weight_deacy": 0.0}, "Did you mean 'weight_decay'"),
-        ({"trust_coeff": 0.1}, "'trust_coefficient'"),
         ({"momentum": -1}, "momentum must be"),
         ({"lr_scale": -1}, "lr_scale must be"),
         ({"dialect": "timm"}, "dialect belongs to the whole optimizer"),

@@ -1,5 +1,9 @@
 """Presets against the installed torch, timm, transformers and ignite, on seeded random arguments."""
 
+import inspect
+from collections import Counter
+
+import numpy as np
 import pytest
 import timm.scheduler
 import torch
@@ -59,7 +63,7 @@ def assert_same(schedule, expected, restart_accidents=False):
 TORCH = {
     "StepLR": arguments({"step_size": spans}, gamma=factors),
     "ExponentialLR": arguments({"gamma": st.floats(0.5, 1.05)}),
-    "MultiStepLR": arguments({"milestones": st.lists(st.integers(0, 30)).map(sorted)}, gamma=factors),
+    "MultiStepLR": arguments({"milestones": st.lists(st.integers(0, 30))}, gamma=factors),
     "LinearLR": arguments({}, start_factor=factors, end_factor=st.floats(0, 1), total_iters=spans),
     "PolynomialLR": arguments({}, total_iters=spans, power=powers),
     "CosineAnnealingLR": arguments({"T_max": spans}, eta_min=floors),
@@ -287,3 +291,60 @@ def test_ignite_warmup_before_a_torch_scheduler_or_its_preset(lr, piece, kwargs)
     expected = ignite_rates(ignite.create_lr_scheduler_with_warmup(existing, **kwargs), optimizer)
     for schedule in ours:
         assert_same(schedule, expected)
+
+
+ORIGINALS = {
+    "torch": lr_scheduler,
+    "transformers": transformers.optimization,
+    "timm": timm.scheduler,
+    "ignite": ignite,
+}
+
+
+@pytest.mark.parametrize("library", ORIGINALS)
+def test_a_preset_takes_every_argument_of_its_original(library):
+    for name in getattr(schedules, library).__all__:
+        ours = list(inspect.signature(getattr(getattr(schedules, library), name)).parameters)
+        theirs = list(inspect.signature(getattr(ORIGINALS[library], name)).parameters)
+        theirs = [argument for argument in theirs if argument != "optimizer"]
+        assert set(theirs) <= set(ours), name
+        if library != "ignite":  # There, the positions follow an optimizer and the name of its option.
+            assert [argument for argument in ours if argument != "lr"][: len(theirs)] == theirs, name
+
+
+OVERLONG = {"num_warmup_steps": 9, "num_training_steps": 6}
+UNUSUAL = [
+    ("torch.MultiStepLR", {"milestones": Counter([7, 3, 7])}, None),
+    ("torch.MultiStepLR", {"milestones": np.array([9, 2])}, None),
+    ("torch.MultiStepLR", {"milestones": [-1, 2.5, 4.0]}, "has no effect"),
+    ("torch.StepLR", {"step_size": np.int64(3), "gamma": np.float32(0.5), "last_epoch": -1}, None),
+    ("torch.LinearLR", {"total_iters": 0}, None),
+    ("torch.LinearLR", {"total_iters": 7.5}, None),
+    ("torch.PolynomialLR", {"total_iters": 0}, None),
+    ("torch.PolynomialLR", {"total_iters": 7.5, "power": 2}, None),
+    ("transformers.get_linear_schedule_with_warmup", OVERLONG, "longer than the run"),
+    ("transformers.get_cosine_schedule_with_warmup", OVERLONG, "longer than the run"),
+    ("transformers.get_cosine_with_hard_restarts_schedule_with_warmup", OVERLONG, "longer than the run"),
+    (
+        "transformers.get_cosine_with_hard_restarts_schedule_with_warmup",
+        {"num_warmup_steps": 2, "num_training_steps": 9, "num_cycles": 0},
+        None,
+    ),
+    (
+        "transformers.get_wsd_schedule",
+        {"num_warmup_steps": 5, "num_decay_steps": 7, "num_training_steps": 9},
+        "longer than the run",
+    ),
+    ("timm.CosineLRScheduler", {"t_initial": 10, "warmup_t": 13}, "longer than the run"),
+]
+
+
+@pytest.mark.parametrize(("name", "kwargs", "warning"), UNUSUAL)
+def test_an_unusual_argument_gives_the_originals_values(name, kwargs, warning, recwarn):
+    library, name = name.split(".")
+    ours = getattr(getattr(schedules, library), name)(0.5, **kwargs)
+    assert [warning in str(each.message) for each in recwarn] == [True] * (warning is not None)
+    if library == "timm":
+        assert_same(ours, timm_rates(name, 0.5, kwargs))
+    else:
+        assert_same(ours, stepped(getattr(ORIGINALS[library], name)(sgd(0.5), **kwargs)))

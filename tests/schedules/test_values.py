@@ -216,7 +216,8 @@ BAD = [
     (lambda: schedules.torch.StepLR(torch.optim.SGD([torch.ones(1)]), step_size=3), "lr must be a number"),
     (config("torch.StepLR", lr=-1, step_size=3), "torch.StepLR: lr must not be negative"),
     (config("torch.CosineAnnealingLR", lr=1, T_max=-3), "T_max must be above 0"),
-    (config("torch.MultiStepLR", lr=1, milestones=[60, 30]), "milestones is out of order"),
+    (config("torch.StepLR", lr=1, step_size=3, last_epoch=5), r"last_epoch must be -1.*shift"),
+    (lambda: timm.StepLRScheduler(1, 5, noise_range_t=[1, 2]), "add no noise"),
     (lambda: schedules.torch.SequentialLR([FALL] * 3, milestones=[6, 3]), "milestones is out of order"),
     (lambda: schedules.torch.SequentialLR([FALL], milestones=[3]), r"schedulers \(1\) than of milestones"),
     (config("torch.OneCycleLR", max_lr=1), "give total_steps"),
@@ -224,17 +225,8 @@ BAD = [
     (config("torch.OneCycleLR", max_lr=1, total_steps=10, pct_start=0.7, three_phase=True), "final fall"),
     (config("torch.OneCycleLR", max_lr=1, total_steps=10, anneal_strategy="cosine"), "Did you mean 'cos'"),
     (config("torch.OneCycleLR", max_lr=1, total_steps=10, cycle_momentum=True), "second ls.Scheduler"),
-    (lambda: transformers.get_linear_schedule_with_warmup(1, **RUN), "longer than the run"),
-    (lambda: transformers.get_cosine_schedule_with_warmup(1, **RUN), "longer than the run"),
     (lambda: transformers.get_cosine_with_min_lr_schedule_with_warmup(1, **RUN), "exactly one of"),
     (lambda: transformers.get_polynomial_decay_schedule_with_warmup(1, lr_end=2, **RUN), "below lr"),
-    (
-        config(
-            "transformers.get_wsd_schedule", lr=1, num_warmup_steps=5, num_decay_steps=5, num_training_steps=9
-        ),
-        "longer than the run",
-    ),
-    (lambda: timm.CosineLRScheduler(1, t_initial=10, warmup_t=11), "longer than the run"),
     (lambda: optax.warmup_cosine_decay_schedule(0, 1, 50, 40), "longer than the run"),
     (lambda: optax.sgdr_schedule([{"peak": 1}]), "Did you mean 'peak_value'"),
     (lambda: optax.piecewise_constant_schedule(1, {"-3": 0.1}), "boundary.*must not be negative"),
