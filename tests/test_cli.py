@@ -88,6 +88,18 @@ def test_schedule_overlays_recipes_in_a_file(longstride, tmp_path):
     assert (tmp_path / "rates.PNG").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_files_name_is_shown_as_text_in_the_terminal_and_in_a_plot(longstride, tmp_path):
+    names = [write_recipe(tmp_path / name, table()).name for name in ("_$a^$.toml", "\x1b[2J.toml")]
+    assert "\x1b" not in longstride("schedule", *names, "--plot", "rates.svg")
+    assert all(text in (tmp_path / "rates.svg").read_text() for text in ("$a^$", r"\x1b[2J"))
+    assert r"\x1b[1m.toml" in longstride("train", "\x1b[1m.toml", status=1)
+
+
+@pytest.mark.parametrize("name", ["train", "recipes", "schedule", "sweep", "advise", "bench"])
+def test_each_command_has_its_help(longstride, name):
+    assert longstride(name, "--help").startswith(f"Usage: longstride {name} [OPTIONS]")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

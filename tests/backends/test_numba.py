@@ -164,6 +164,39 @@ def step_in_a_new_process(**environment):
     return hits, warned
 
 
+AUTO = """
+import json, warnings, torch, longstride as ls
+seen = []
+for dtype in (torch.float32, torch.float16):
+    weight = torch.ones(3, dtype=dtype)
+    weight.grad = torch.ones_like(weight)
+    optimizer = ls.SGD([weight], 0.25)
+    with warnings.catch_warnings(record=True) as caught:
+        optimizer.step()
+    assert weight.tolist() == [0.75] * 3
+    seen.append([*optimizer.backends_used, " ".join(str(warning.message) for warning in caught)])
+print(json.dumps(seen))
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="float16 needs an extension only on x86")
+@pytest.mark.parametrize(
+    ("variable", "value", "backends", "reason"),
+    [
+        ("NUMBA_CPU_NAME", "generic", ["numba", "portable"], "no float16 instructions"),
+        ("NUMBA_DISABLE_JIT", "1", ["portable", "portable"], "NUMBA_DISABLE_JIT is set"),
+    ],
+)
+def test_auto_steps_under_numbas_own_settings_and_says_why_it_is_slower(variable, value, backends, reason):
+    done = subprocess.run(
+        [sys.executable, "-c", AUTO], env=os.environ | {variable: value}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    used, warned = zip(*json.loads(done.stdout), strict=True)
+    assert list(used) == backends
+    assert reason in warned[backends.index("portable")]
+
+
 def test_a_read_only_install_caches_in_the_users_folder_or_works_without_a_cache(tmp_path):
     package = shutil.copytree(
         Path(ls.__file__).parent, tmp_path / "longstride", ignore=shutil.ignore_patterns("__pycache__")

@@ -164,7 +164,9 @@ def test_a_queued_step_keeps_its_tables_while_the_first_steps_stream_reuses_memo
         optimizer.param_groups[0]["weight_decay"] = 0.2
         optimizer.step()
         with torch.cuda.stream(side):
-            junk = [torch.full((16,), torch.nan, dtype=torch.float64, device="cuda") for _ in range(64 * disturb)]
+            junk = [
+                torch.full((16,), torch.nan, dtype=torch.float64, device="cuda") for _ in range(64 * disturb)
+            ]
         torch.cuda.synchronize()
         del junk
         return params_of(optimizer)

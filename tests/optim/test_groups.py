@@ -113,6 +113,9 @@ def test_a_state_that_has_stacked_biases_among_the_weights_loads_whole(with_plai
     new.load_state_dict(old.state_dict())
     for param in model.parameters():
         torch.testing.assert_close(new.state[param], old.state[param], rtol=0, atol=0)
-    assert [(group["weight_decay"], group["adapt"]) for group in new.param_groups] == [(0.1, True), (0, False)]
+    assert [(group["weight_decay"], group["adapt"]) for group in new.param_groups] == [
+        (0.1, True),
+        (0, False),
+    ]
     assert any("down_proj_bias" in name for name in new.param_groups[1]["param_names"])
     assert new.applied_updates == 2

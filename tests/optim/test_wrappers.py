@@ -160,7 +160,8 @@ def test_a_wrappers_keys_and_state_survive_a_save_and_change_no_step(name):
 
 
 @pytest.mark.parametrize(
-    ("key", "message"), [("weight_deacy", "Did you mean 'weight_decay'"), ("trust_coeff", "'trust_coefficient'")]
+    ("key", "message"),
+    [("weight_deacy", "Did you mean 'weight_decay'"), ("trust_coeff", "'trust_coefficient'")],
 )
 def test_a_key_that_looks_meant_as_an_option_is_kept_and_pointed_out(key, message):
     with pytest.warns(UserWarning, match=f"{key}' is kept, but has no effect.*{message}"):
@@ -250,7 +251,10 @@ def test_an_optimizer_rebuilt_from_defaults_has_the_schedule_and_the_options(nam
     original = build(name, tensors(), lr=WARMUP)
     assert original.defaults["lr"] == 0
     defaults = history(original).defaults
-    for rebuilt in (type(original)(tensors(), **defaults), type(original)(tensors(), **copy.deepcopy(defaults))):
+    for rebuilt in (
+        type(original)(tensors(), **defaults),
+        type(original)(tensors(), **copy.deepcopy(defaults)),
+    ):
         assert_same(run(rebuilt, 5), run(build(name, tensors(), lr=WARMUP), 5))
 
 

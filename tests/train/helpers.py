@@ -5,15 +5,19 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import tomli_w
 import torch
 
+from longstride.train.data import load_data
 from longstride.train.main import train
+from longstride.train.recipe import DataTable
 from longstride.train.recipe_file import validate
 
 ROOT = Path(__file__).parents[2]
+FIXTURES = Path(__file__).parent / "fixtures"
 OWN = "tests.train.own"
 
 
@@ -46,6 +50,10 @@ def run(out, recipe):
     return train(validate(recipe, "test"), out, show_progress=False)
 
 
+def load(name, path=None, **options):
+    return load_data(DataTable(name=name, path=path and str(path), **options))
+
+
 def write_recipe(path, recipe):
     path.write_text(tomli_w.dumps(recipe))
     return path
@@ -69,6 +77,16 @@ def weights(out):
 
 def checkpoints(out):
     return sorted(path.name for path in (out / "checkpoints").iterdir())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def wait_for(process, folder, pattern):
+    """Wait until a file that matches `pattern` exists, or the process has ended."""
+    while process.poll() is None and not any(folder.glob(pattern)):
+        time.sleep(0.002)
 
 
 def assert_same_weights(first, second, tolerance=0.0):

@@ -47,6 +47,35 @@ def noisy_points(train=40, test=21):
     return Noisy(train_set), test_set
 
 
+class Faulty(Noisy):
+    """Its example 17 goes wrong in the way that `kind` names."""
+
+    def __init__(self, examples, kind):
+        self.examples, self.kind = examples, kind
+
+    def __getitem__(self, index):
+        inputs, target = self.examples[index]
+        if self.kind == "unsendable":
+            return inputs.as_subclass(Unsendable), target
+        if index == 17:
+            raise {"raise": KeyError, "stop": StopIteration}[self.kind]("example 17 is broken")
+        return inputs, target
+
+
+class Unsendable(torch.Tensor):
+    def __reduce_ex__(self, protocol):
+        raise OSError("shared memory is full")
+
+
+def faulty_points(kind):
+    train_set, test_set = points()
+    return Faulty(train_set, kind), test_set
+
+
+def randomly_split_points():
+    return torch.utils.data.random_split(_points(61, 0), [40, 21])
+
+
 def net(batch_norm=False, dropout=0.0, outputs=3, width=16):
     norm = nn.BatchNorm1d(width) if batch_norm else nn.Identity()
     first = nn.Linear(6, width, bias=not batch_norm)
@@ -80,12 +109,44 @@ class Blocks(nn.Module):
         return self.last(hidden)
 
 
+class SelfChanging(nn.Module):
+    """An Embedding with max_norm shortens the rows that it looks up, and each rank looks up others."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.last = nn.Embedding(500, 4, max_norm=0.1), nn.Linear(4, 3)
+
+    def forward(self, inputs):
+        return self.last(self.table((inputs[:, 0] * 100).long() % 500))
+
+
+def unseeded_net():
+    """Its first weights come from a generator that the trainer knows nothing of."""
+    model = net()
+    nn.init.normal_(model[0].weight, generator=torch.Generator().manual_seed(RANK))
+    return model
+
+
+class WeightedLoss(nn.CrossEntropyLoss):
+    def __init__(self):
+        super().__init__(weight=torch.tensor([1.0, 2.0, 3.0]))
+
+
 def absolute_error(predicted, wanted, scale=1.0):
     return scale * (predicted.squeeze(1) - wanted).abs().mean()
 
 
 def confidence(outputs, targets):
     return outputs.softmax(1).amax(1)
+
+
+def signalling_metric(outputs, targets):
+    """Sends its process the signal SIGNAL_IN_EVALUATION once, when it has been called a few times."""
+    global calls
+    calls += 1
+    if calls == 3 and "SIGNAL_IN_EVALUATION" in os.environ:
+        os.kill(os.getpid(), getattr(signal, os.environ["SIGNAL_IN_EVALUATION"]))
+    return confidence(outputs, targets)
 
 
 calls = 0

@@ -122,6 +122,13 @@ def test_a_misspelt_transformers_option_does_not_build_the_default_model(tmp_pat
         run(tmp_path / "out", "bert-lamb", f"data.path={files.text(tmp_path)}", "model.hiden_size=8")
 
 
+def test_a_causal_model_is_not_trained_on_the_masked_objective(tmp_path):
+    model = 'model={name="transformers.GPT2LMHeadModel", n_layer=1, n_head=1, n_embd=8}'
+    with pytest.raises(TrainingError, match="GPT2LMHeadModel is a causal model"):
+        run(tmp_path / "out", "bert-lamb", f"data.path={files.text(tmp_path)}", model)
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_corrupt_image_is_named_even_from_a_worker(tmp_path):
     broken = files.image_folder(tmp_path / "data") / "val" / "n01" / "1.JPEG"
     broken.write_bytes(broken.read_bytes()[:700])

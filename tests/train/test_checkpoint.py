@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,21 +14,22 @@ from longstride.train.main import train
 from longstride.train.recipe_file import load_recipe
 from tests.train import own
 from tests.train.helpers import (
+    FIXTURES,
     OWN,
     assert_same_weights,
     checkpoints,
     command,
+    contents,
     finish,
     logged,
     random_table,
+    result,
     run,
     start,
     table,
     weights,
     write_recipe,
 )
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,7 @@ def test_every_kind_of_state_survives_a_resume(tmp_path, trouble, changes):
     assert first["scaler"] == second["scaler"]
 
 
-@pytest.mark.parametrize(("name", "update"), [("SIGINT", 6), ("SIGTERM", 8), ("SIGTERM", 12)])
+@pytest.mark.parametrize(("name", "update"), [("SIGINT", 6), ("SIGUSR1", 8), ("SIGTERM", 12)])
 def test_a_signal_saves_the_update_under_way_and_stops(tmp_path, unbroken, trouble, name, update):
     trouble(name, at=2 * update - 1)
     handler = signal.getsignal(getattr(signal, name))
@@ -85,6 +85,25 @@ def test_a_signal_saves_the_update_under_way_and_stops(tmp_path, unbroken, troub
     run(tmp_path, random_table())
     assert logged(tmp_path, "loss") == logged(unbroken, "loss")
     assert_same_run(tmp_path, unbroken)
+
+
+def test_a_signal_cuts_an_evaluation_short_and_the_resumed_run_makes_up_for_it(tmp_path, monkeypatch):
+    recipe = table(metrics={"confidence": f"{OWN}:signalling_metric"}, micro_batch_size=3)
+    run(tmp_path / "unbroken", recipe)
+    monkeypatch.setattr(own, "calls", 0)
+    monkeypatch.setenv("SIGNAL_IN_EVALUATION", "SIGTERM")
+    with pytest.raises(Interrupted, match="after update 4, which is saved"):
+        run(tmp_path / "stopped", recipe)
+    assert (own.calls, logged(tmp_path / "stopped", "loss")) == (3, {})
+    run(tmp_path / "stopped", recipe)
+    assert logged(tmp_path / "stopped", "loss") == logged(tmp_path / "unbroken", "loss")
+
+
+def test_a_signal_while_the_results_are_written_is_obeyed_after_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("longstride.train.report.save_curves", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(Interrupted, match="Stopped by SIGTERM"):
+        run(tmp_path, table())
+    assert result(tmp_path)["steps"] == 12
 
 
 def test_a_run_killed_again_and_again_ends_with_the_unbroken_runs_weights(tmp_path):
@@ -142,10 +161,6 @@ def test_a_run_starts_from_the_weights_of_another(tmp_path, unbroken, file):
         run(tmp_path / "other", table(init_weights=str(unbroken / file)))
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
-
-
 def test_resuming_with_another_recipe_says_what_differs_and_changes_nothing(tmp_path, capsys):
     run(tmp_path, table(max_steps=2))
     before = contents(tmp_path)
@@ -168,6 +183,44 @@ def test_resuming_after_the_users_code_changed_is_refused(tmp_path, monkeypatch,
     monkeypatch.setattr(function, "__defaults__", defaults)
     with pytest.raises(TrainingError, match=message):
         run(tmp_path, table())
+
+
+def test_resuming_on_as_many_other_examples_warns(tmp_path, monkeypatch):
+    run(tmp_path, table(max_steps=2))
+    monkeypatch.setattr(own, "points", lambda: (own._points(40, 5), own._points(21, 1)))
+    with pytest.warns(UserWarning, match="The data is not the same"):
+        run(tmp_path, table())
+
+
+def test_a_data_set_that_is_split_at_random_is_split_alike_after_a_resume(tmp_path):
+    recipe = table(data={"name": f"{OWN}:randomly_split_points"})
+    for name, max_steps in [("unbroken", None), ("resumed", 5), ("resumed", None)]:
+        torch.seed()
+        run(tmp_path / name, recipe | {"max_steps": max_steps})
+    assert_same_run(tmp_path / "unbroken", tmp_path / "resumed")
+
+
+def test_a_run_that_goes_on_and_fails_leaves_no_results_of_its_earlier_end(tmp_path, trouble):
+    recipe = table(loss={"name": f"{OWN}:troubled_loss"})
+    trouble()
+    run(tmp_path, recipe | {"max_steps": 4, "mlperf_log": "resnet"})
+    trouble("raise", at=6)
+    with pytest.raises(RuntimeError, match="the user's code broke"):
+        run(tmp_path, recipe)
+    assert not {"result.json", "weights.pt", "curves.png"} & {path.name for path in tmp_path.iterdir()}
+    assert "run_stop" not in (tmp_path / "mlperf.log").read_text()
+
+
+def test_a_run_that_starts_again_does_not_keep_the_best_of_the_one_before(tmp_path, trouble):
+    recipe = table(loss={"name": f"{OWN}:troubled_loss"})
+    trouble()
+    run(tmp_path, recipe)
+    for path in [tmp_path / "weights.pt", *tmp_path.glob("checkpoints/step-*")]:
+        path.unlink()
+    trouble("raise", at=2)
+    with pytest.raises(RuntimeError, match="the user's code broke"):
+        run(tmp_path, recipe)
+    assert checkpoints(tmp_path) == []
 
 
 def _flip_a_weight(path):

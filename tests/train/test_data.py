@@ -10,16 +10,12 @@ import pytest
 import torch
 import torchvision
 
-from longstride.train.data import cifar, count_examples, load_data, small
+from longstride.train.data import cifar, count_examples, small
 from longstride.train.data.download import download
 from longstride.train.errors import TrainingError
 from longstride.train.recipe import DataTable
 from tests.train import files
-from tests.train.helpers import OWN
-
-
-def load(name, path=None, **options):
-    return load_data(DataTable(name=name, path=path and str(path), **options))
+from tests.train.helpers import OWN, load
 
 
 def checksums(folder):

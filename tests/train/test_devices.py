@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from tests.train import own
 from tests.train.helpers import (
     OWN,
     assert_same_weights,
@@ -96,6 +97,36 @@ def test_xla_trains_and_resumes_as_the_cpu_does(tmp_path):
     assert (outcome["device"], outcome["backend"]) == ("xla", "portable")
     assert logged(tmp_path / "xla", "lr") == logged(tmp_path / "cpu", "lr")
     assert_same_weights(tmp_path / "xla", tmp_path / "cpu", 1e-4)
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("xla", marks=pytest.mark.xla)]
+)
+def test_a_loss_module_takes_its_class_weights_to_the_device(tmp_path, monkeypatch, device):
+    if device == "xla":
+        pytest.importorskip("torch_xla", reason="needs torch-xla")
+    seen, forward = [], own.WeightedLoss.forward
+
+    def watched(self, outputs, targets):
+        seen.append((self.weight.device.type, outputs.device.type))
+        return forward(self, outputs, targets)
+
+    recipe = table(loss={"name": f"{OWN}:WeightedLoss"}, precision="float32")
+    run(tmp_path / "cpu", recipe)
+    monkeypatch.setattr(own.WeightedLoss, "forward", watched)
+    run(tmp_path / device, recipe | {"device": device})
+    assert seen[-1] == (device, device)
+    assert_same_weights(tmp_path / device, tmp_path / "cpu", 1e-4)
+
+
+def test_a_run_depends_on_no_default_device(tmp_path):
+    recipe = table(data={"name": "digits"}, model={"name": "resnet9", "width": 1}, batch_size=500, epochs=1)
+    recipe |= {"weight_average": 0.5, "micro_batch_size": 250, "noise_scale": True}
+    run(tmp_path / "plain", recipe)
+    with torch.device("meta"):
+        run(tmp_path / "meta", recipe | {"max_steps": 2})
+        run(tmp_path / "meta", recipe)
+    assert_same_weights(tmp_path / "meta", tmp_path / "plain")
 
 
 @pytest.mark.xla

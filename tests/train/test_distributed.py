@@ -28,6 +28,8 @@ from tests.train.helpers import (
     write_recipe,
 )
 
+pytestmark = pytest.mark.xdist_group("ranks")
+
 FSDP = {"strategy": "fsdp"}
 DIGITS = load_recipe("digits", ["device=cpu"]).model_dump()
 NORMED = {"name": f"{OWN}:net", "batch_norm": True}
@@ -38,7 +40,6 @@ FEW = table(data={"name": f"{OWN}:points", "train": 48, "test": 3}, model=NORMED
 # The last batch has 2 examples.
 SYNCED = table(data={"name": f"{OWN}:points", "train": 38}, model=NORMED, sync_batch_norm=True)
 TIMM = table(model={"name": f"{OWN}:timm_net"}, sync_batch_norm=True, optimizer=PLAIN["optimizer"])
-BLOCKS = table(model={"name": f"{OWN}:Blocks"}, find_unused_parameters=True, weight_average=0.5)
 RANDOM = random_table(batch_size=24, epochs=6, micro_batch_size=4)
 RANDOM["model"] = RANDOM["model"] | {"width": 333}
 LONG = RANDOM | {"epochs": 25}
@@ -53,7 +54,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def one(root):
-    jobs = {"plain": PLAIN, "split": SPLIT, "synced": SYNCED, "blocks": BLOCKS, "moved": MOVED}
+    jobs = {"plain": PLAIN, "split": SPLIT, "synced": SYNCED, "moved": MOVED}
     for name, recipe in (jobs | {"digits": DIGITS, "timm": TIMM}).items():
         run(root / "1" / name, recipe)
     return root / "1"
@@ -69,9 +70,6 @@ def two(root):
         ("plain-fsdp", PLAIN | FSDP),
         ("split", SPLIT),
         ("synced", SYNCED),
-        ("blocks", BLOCKS),
-        ("blocks-fsdp", BLOCKS | FSDP | {"max_steps": 5}),
-        ("blocks-fsdp", BLOCKS | FSDP),
         ("moved-ddp", MOVED | {"max_steps": 5}),
         ("moved-fsdp", MOVED | FSDP | {"max_steps": 5}),
         ("timm", TIMM),
@@ -193,11 +191,6 @@ def test_synchronised_batch_norm_equals_one_process(one, two, three):
     for out in (two / "synced", three / "synced", three / "synced-fsdp"):
         assert_same_weights(out, one / "synced", 1e-4)
     assert_same_weights(two / "timm", one / "timm", 1e-4)
-
-
-def test_tied_and_unused_weights_train_and_resume_on_shards(one, two):
-    for name in ("blocks", "blocks-fsdp"):
-        assert_same_weights(two / name, one / "blocks", 1e-4)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

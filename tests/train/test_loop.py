@@ -1,5 +1,6 @@
 """Training in one process."""
 
+import multiprocessing
 import tomllib
 
 import pytest
@@ -169,6 +170,16 @@ def test_a_resumed_mlperf_log_reads_as_one_run(tmp_path):
         ({"model": {"name": "torch.nn:Linear", "in_features": 5, "out_features": 3}}, "cannot take the data"),
         ({"model": {"name": f"{OWN}:points"}}, r"must return a torch\.nn\.Module"),
         ({"model": {"name": f"{OWN}:net", "batch_norm": True}, "batch_size": 13}, "single example"),
+        ({"model": {"name": "torchvison.resnet18"}}, "Did you mean 'torchvision'"),
+        ({"model": {"name": "torchvision.resnet18", "widht": 2}}, "Cannot build the model.*'widht'"),
+        (
+            {"model": {"name": "timm.resnet18", "drop_rate": "half"}},
+            "The model timm.resnet18|Cannot build the model",
+        ),
+        ({"model": {"name": "transformers.BertConfig"}}, "Unknown transformers model class"),
+        ({"model": {"name": "transformers.BertModel", "hidden_size": 7}}, "Cannot build the model.*heads"),
+        ({"model": {"name": f"{OWN}:net", "width": -1}}, r"Cannot build the model.*negative dimension"),
+        ({"loss": {"name": "torch.nn:HuberLoss", "delt": 1}}, "Did you mean 'delta'"),
         ({"loss": {"label_smoothing": 2}}, r"loss\.label_smoothing is 2"),
         ({"loss": {"name": "mse"}}, "The loss mse cannot take"),
         ({"metrics": {"steps": "accuracy"}}, r"metrics\.steps"),
@@ -183,6 +194,26 @@ def test_a_faulty_recipe_is_refused_before_anything_is_written(tmp_path, changes
     with pytest.raises(TrainingError, match=message):
         run(tmp_path / "out", table(**changes))
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize(
+    ("kind", "workers", "raised", "message"),
+    [
+        ("raise", 2, KeyError, "example 17 is broken"),
+        ("stop", 0, RuntimeError, "StopIteration for example 17"),
+        ("stop", 1, RuntimeError, "StopIteration for example 17"),
+        ("unsendable", 1, OSError, "shared memory is full"),
+    ],
+)
+def test_a_failure_in_the_data_ends_the_run_and_its_workers(tmp_path, kind, workers, raised, message):
+    with pytest.raises(raised, match=message) as held:
+        run(tmp_path, table(data={"name": f"{OWN}:faulty_points", "kind": kind}, workers=workers))
+    # The exception still refers to the loader, as it does while Python is ending.
+    assert held.tb is not None
+    for worker in multiprocessing.active_children():
+        worker.join(10)
+    assert multiprocessing.active_children() == []
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")

@@ -1,9 +1,11 @@
+import tomllib
+
 import pytest
 
 from longstride.train.errors import TrainingError
 from longstride.train.recipe import Recipe
 from longstride.train.recipe_file import bundled, differences, load_recipe, to_toml
-from tests.train.helpers import ROOT
+from tests.train.helpers import FIXTURES, ROOT
 
 TEXT = """\
 epochs = 15  # café
@@ -106,6 +108,11 @@ def test_a_value_in_a_legacy_encoding_is_refused_and_not_mangled(load):
         ("a." * 30_000 + "a = 1", "nested more than 16"),
         ("[" + '"a".' * 10_000 + "a]", "nested more than 16"),
         ("epochs = " + "9" * 60_000, "not valid TOML"),
+        # Each of these makes a careless regular expression start again at every character.
+        ('a = "' + '\\"' * 30_000, "not valid TOML"),
+        ('a = """' + '\\"""' * 15_000, "not valid TOML"),
+        (f'eval_every = "{"1" * 60_000}x"\n{TEXT}', "eval_every is"),
+        (f'eval_every = "1{" " * 60_000}x"\n{TEXT}', "eval_every is"),
         (b"PK\x03\x04\0\0", "not a text file"),
     ],
     ids=lambda value: "",
@@ -161,6 +168,25 @@ def test_a_folder_named_like_a_bundled_recipe_does_not_hide_it(tmp_path, monkeyp
         load_recipe("digit")
     with pytest.raises(TrainingError, match=r"no recipe file mine\.toml"):
         load_recipe("mine.toml")
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("recipes-*/*.toml")), ids=lambda path: path.stem)
+def test_a_resolved_recipe_of_a_release_keeps_every_value(path):
+    """The files are never to be made again: they stand for those that users have."""
+
+    def leaves(value, key=""):
+        if not isinstance(value, dict):
+            return {key: value}
+        return {k: v for name, inner in value.items() for k, v in leaves(inner, f"{key}.{name}").items()}
+
+    written, now = (leaves(tomllib.loads(text)) for text in (path.read_text(), to_toml(load_recipe(path))))
+    assert {key: now.get(key) for key in written} == written
+
+
+def test_a_key_that_is_like_no_other_gets_no_suggestion(load):
+    with pytest.raises(TrainingError, match="Unknown recipe key 'compile'") as error:
+        load("compile = true\n" + TEXT)
+    assert "Did you mean" not in str(error.value)
 
 
 def test_the_manual_describes_every_key_and_every_bundled_recipe():

@@ -1,13 +1,19 @@
 import csv
+import gzip
 import json
+import re
+import shlex
+import shutil
 import signal
 import time
 
 import pytest
+import torch
 
 from longstride.train.recipe_file import load_recipe
 from longstride.tune import grid, knee
-from tests.train.helpers import OWN, assert_same_weights, finish, result, start, table, write_recipe
+from tests.train import files, own
+from tests.train.helpers import OWN, assert_same_weights, contents, finish, result, start, table, write_recipe
 
 
 @pytest.fixture
@@ -85,6 +91,66 @@ def test_a_wider_grid_keeps_its_finished_runs_and_another_recipe_is_refused(long
     )
     assert "epochs was 3.0 and is now 4.0" in error
     assert done.stat().st_mtime_ns == written
+
+
+def test_other_data_in_the_same_place_is_refused_and_the_same_data_elsewhere_is_not(longstride, tmp_path):
+    arguments = "sweep", "fashion-sgd", "--over", "optimizer.lr=0.1", "--set", "epochs=1", "--out", "out"
+    longstride(*arguments, "--data", data := files.fashion_mnist(tmp_path / "data"))
+    assert "1 of 1 runs have finished" in longstride(
+        *arguments, "--data", shutil.copytree(data, tmp_path / "copy")
+    )
+    before = contents(tmp_path / "out")
+    labels = data / "train-labels-idx1-ubyte.gz"
+    labels.write_bytes(gzip.compress(gzip.decompress(labels.read_bytes())[:-1] + b"\0"))
+    assert "holds a run on other data" in longstride(*arguments, "--data", data, status=1)
+    assert contents(tmp_path / "out") == before
+
+
+def test_other_initial_weights_under_the_same_name_are_refused(longstride, recipe, tmp_path):
+    arguments = (
+        "sweep",
+        recipe,
+        "--over",
+        "optimizer.lr=0.1",
+        "--set",
+        "init_weights=start.pt",
+        "--out",
+        "out",
+    )
+    torch.save(own.net().state_dict(), "start.pt")
+    longstride(*arguments)
+    torch.save({key: value + 1 for key, value in torch.load("start.pt").items()}, "start.pt")
+    assert "from other init_weights" in longstride(*arguments, status=1)
+
+
+def test_a_wider_sweep_that_fails_leaves_no_summary_of_the_narrower(longstride, recipe, tmp_path):
+    longstride("sweep", recipe, "--over", "model.width=4", "--out", "out")
+    assert "Cannot build" in longstride(
+        "sweep", recipe, "--over", "model.width=4,-1", "--out", "out", status=1
+    )
+    assert not list((tmp_path / "out").glob("sweep.*"))
+
+
+def test_the_best_line_is_flags_that_train_the_best_run_again(longstride, tmp_path):
+    data = files.fashion_mnist(tmp_path / "my data")
+    given = "--data", data, "--set", "epochs=2", "--set", "optimizer.lr=0.05", "--set", "data.validation=10"
+    printed = longstride("sweep", "fashion-sgd", *given, "--over", "optimizer.lr=2x", "--out", "out")
+    (flags,) = re.findall("Best for fashion-sgd: (.*)", printed)
+    longstride("train", "fashion-sgd", *shlex.split(flags), "--out", "again")
+    assert_same_weights(tmp_path / "again", tmp_path / "out" / "fashion-sgd,optimizer.lr=2x")
+
+
+def test_a_users_text_is_no_formula_no_mathematics_and_no_command_to_the_terminal(
+    longstride, recipe, tmp_path
+):
+    over = 'description="=1+1","$\\\\nonsense$ [bold]","\\u001b[2J"'
+    printed = longstride("sweep", recipe.rename(tmp_path / "@$^$.toml"), "--over", over, "--out", "out")
+    rows = list(csv.DictReader((tmp_path / "out" / "sweep.csv").open()))
+    assert [row["description"] for row in rows] == ["'=1+1", r"$\nonsense$ [bold]", r"\x1b[2J"]
+    assert rows[0]["recipe"] == "'@$^$"
+    assert "[bold]" in printed
+    assert "\x1b" not in printed
+    assert [row["description"] for row in summary(tmp_path / "out")["rows"]][::2] == ["=1+1", "\x1b[2J"]
 
 
 def test_two_jobs_that_are_stopped_and_run_again_equal_one_unbroken_job(longstride, recipe, tmp_path):

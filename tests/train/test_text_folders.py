@@ -1,0 +1,85 @@
+"""Folders of text as people have them."""
+
+import tracemalloc
+
+import pytest
+import torch
+
+from longstride.train.data import corpus
+from longstride.train.errors import TrainingError
+from tests.train import files
+from tests.train.helpers import load
+
+SPECIAL = "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n"
+
+
+def text_of(examples):
+    return bytes(examples.tokens.flatten().tolist()).decode()
+
+
+@pytest.mark.parametrize(
+    ("trained", "evaluated", "skipped"),
+    [
+        ("train.txt", "valid.txt", "test.txt README.txt"),
+        ("a.txt b.TXT", "Test.txt", "notes.md"),
+        ("wiki.train.txt", "wiki.valid.txt", "wiki.test.txt"),
+        ("train-00.txt train-01.txt", "dev-00.txt", ""),
+        ("Train/a.txt Train/b/c.txt", "valid/a.txt", "test/a.txt LICENSE.txt"),
+        ("train/a.txt train/test.txt", "val/a.txt", ""),
+        ("de/train.txt en/train.txt", "de/val.txt en/val.txt", ""),
+        ("the-turing-test.txt", "val.txt", ".git/a.txt .ipynb_checkpoints/a.txt __MACOSX/a.txt"),
+        ("a.txt", "val.txt", "._a.txt ~$a.txt tokenizer/vocab.txt"),
+    ],
+)
+def test_files_go_to_the_split_that_their_names_say(tmp_path, trained, evaluated, skipped):
+    for name in f"{trained} {evaluated} {skipped}".split():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{name} ")
+    data = load("text", tmp_path, sequence_length=3)
+    assert (text_of(data.train).split(), text_of(data.test).split()) == (trained.split(), evaluated.split())
+    reported = " ".join(note for note in data.notes if note.startswith("Skipped"))
+    assert [name for name in skipped.split() if name.partition("/")[0] not in reported] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("test.txt", b"text", "held out by its name: test.txt"),
+        ("a.md", b"text", r"no \.txt files.*a\.md"),
+        ("a.txt", "café".encode("cp1252"), r"a\.txt as UTF-8"),
+        ("a.txt", "no mark".encode("utf-16-le"), "full of zero bytes"),
+    ],
+)
+def test_text_that_cannot_be_trained_on_is_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(TrainingError, match=message):
+        load("text", tmp_path, sequence_length=3)
+
+
+def test_a_cased_vocabulary_keeps_capitals(tmp_path):
+    (tmp_path / "vocab.txt").write_text(f"{SPECIAL}Long\nlong\n")
+    (tmp_path / "text.txt").write_text("Long long " * 20)
+    assert load("text", tmp_path, sequence_length=4).train.tokens[0].tolist() == [5, 6]
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "words"])
+def test_the_tokens_do_not_depend_on_where_a_file_is_cut_into_pieces(tmp_path, monkeypatch, tokenizer):
+    files.text(tmp_path, 6000)
+    if tokenizer == "words":
+        words = sorted(set((tmp_path / "first.txt").read_text().lower().split()))
+        (tmp_path / "vocab.txt").write_text(SPECIAL + "\n".join(words))
+    whole = load("text", tmp_path, sequence_length=3).train.tokens
+    monkeypatch.setattr(corpus, "_PIECE_CHARACTERS", 200)
+    assert torch.equal(load("text", tmp_path, sequence_length=3).train.tokens, whole)
+
+
+def test_tokenising_a_file_without_line_ends_needs_little_more_memory_than_its_tokens(tmp_path):
+    size = 4_000_000
+    (tmp_path / "text.txt").write_text("some words " * (size // 11))
+    tracemalloc.start()
+    try:
+        data = load("text", tmp_path)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert data.train.tokens.nbytes < peak < 5 * size
