@@ -3,11 +3,14 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import torch
+from packaging.version import Version
 
 import longstride as ls
+from tests.minimums import minimums
 from tests.support import RECIPES, assert_near, build, every_optimizer, give_gradients, tensors
 
 torch_xla = pytest.importorskip("torch_xla", reason="needs torch-xla: run `make test-xla`")
@@ -68,3 +71,8 @@ def test_the_trainer_runs_there_and_ends_where_the_cpu_does(tmp_path):
         results[device] = json.loads((tmp_path / device / "result.json").read_text())
     assert (results["xla"]["backend"], results["xla"]["steps"]) == ("portable", results["cpu"]["steps"])
     assert results["xla"]["loss"] == pytest.approx(results["cpu"]["loss"], abs=1e-3)
+
+
+def test_this_environment_has_each_dependency_at_its_declared_minimum():
+    installed = {name: Version(version(name)).base_version for name in minimums()}
+    assert [name for name, oldest in minimums().items() if Version(installed[name]) != Version(oldest)] == []
