@@ -75,7 +75,7 @@ def test_what_operating_systems_leave_behind_is_skipped_and_reported(tmp_path, c
     for name in [*strays, "n02/deeper/kept.webp"]:
         (data / "train" / name).parent.mkdir(parents=True, exist_ok=True)
         (data / "train" / name).write_bytes(picture)
-    (data / "train" / "n02" / "circle").symlink_to(data / "train")
+    (data / "train" / "n02" / "circle").symlink_to("..")
     (data / "train").rename(data / "Train")
     (data / "val").rename(data / "valid")
     (data / "test").mkdir()
