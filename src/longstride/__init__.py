@@ -15,7 +15,7 @@ from longstride.optim.rmsprop import RMSprop
 from longstride.optim.sgd import SGD
 from longstride.scheduler import Scheduler
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LAMB",
