@@ -99,7 +99,7 @@ def test_the_noise_scale_and_a_wrapped_scheduler_give_the_same_under_any_default
                     (model(part).square().mean() / 2).backward()
             noise.load_state_dict(noise.state_dict())
         stairs = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(model.parameters(), 0.1), 2)
-        return noise.state_dict(), ls.schedules.from_torch(stairs)(5)
+        return noise.state_dict(), ls.schedules.warmup(stairs, steps=1)(5)
 
     expected = results()
     with defaults(device, dtype):
@@ -134,7 +134,8 @@ def test_a_step_on_another_stream_tells_the_allocator_of_all_that_the_optimizer_
     params = run(optimizer, 2)
     state = [value for values in optimizer.state.values() for value in values.values()]
     users = storages([*params, *(param.grad for param in params), *state, optimizer.found_inf])
-    kept = kept_by(optimizer._stepper) - users
+    # The next step replaces the last one's control vector without reading it.
+    kept = kept_by(optimizer._stepper) - users - storages([optimizer._stepper.last.control])
     assert len(kept) > 5
 
     recorded.clear()

@@ -292,7 +292,7 @@ def test_other_libraries_numbers_serve_as_rates_options_and_a_schedules_values(k
 @every_optimizer
 def test_an_optimizer_and_its_schedule_can_come_from_a_hydra_config(name):
     options = RECIPES[name] | ({"betas": [0.8, 0.9]} if name in ("Adam", "AdamW", "LAMB") else {})
-    config = OmegaConf.create({"optimizer": options, "schedule": WARMUP.config()})
+    config = OmegaConf.create({"optimizer": options, "schedule": WARMUP.to_config()})
     schedule = ls.schedules.from_config(config.schedule)
     optimizer = getattr(ls, name)(tensors(), **{**config.optimizer, "lr": schedule})
     assert_same(run(optimizer, 4), run(build(name, tensors(), **options | {"lr": WARMUP}), 4))

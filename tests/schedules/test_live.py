@@ -305,8 +305,12 @@ ORIGINALS = {
 def test_a_preset_takes_every_argument_of_its_original(library):
     for name in getattr(schedules, library).__all__:
         ours = list(inspect.signature(getattr(getattr(schedules, library), name)).parameters)
-        theirs = list(inspect.signature(getattr(ORIGINALS[library], name)).parameters)
-        theirs = [argument for argument in theirs if argument != "optimizer"]
+        original = getattr(ORIGINALS[library], name)
+        theirs = [
+            argument.name
+            for argument in inspect.signature(original).parameters.values()
+            if argument.name != "optimizer" and argument.kind is argument.POSITIONAL_OR_KEYWORD
+        ]
         assert set(theirs) <= set(ours), name
         if library != "ignite":  # There, the positions follow an optimizer and the name of its option.
             assert [argument for argument in ours if argument != "lr"][: len(theirs)] == theirs, name

@@ -203,7 +203,7 @@ def test_a_data_set_that_is_split_at_random_is_split_alike_after_a_resume(tmp_pa
 def test_a_run_that_goes_on_and_fails_leaves_no_results_of_its_earlier_end(tmp_path, trouble):
     recipe = table(loss={"name": f"{OWN}:troubled_loss"})
     trouble()
-    run(tmp_path, recipe | {"max_steps": 4, "mlperf_log": "resnet"})
+    run(tmp_path, recipe | {"max_steps": 4, "mlperf_log": "bert"})
     trouble("raise", at=6)
     with pytest.raises(RuntimeError, match="the user's code broke"):
         run(tmp_path, recipe)

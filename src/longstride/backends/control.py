@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from longstride._values import as_number
 from longstride.backends import upload
 from longstride.backends.rule import Value, scalar_dtype, sqrt, where
 
@@ -100,9 +101,11 @@ class RateTable:
 def rate_or_nan(schedule: Callable[[int], float], update: int) -> float:
     """For looking ahead: a schedule may end with the run, so its error counts only when the update comes."""
     try:
-        return float(schedule(update))
+        rate = schedule(update)
     except Exception:
         return math.nan
+    number = rate if type(rate) is float else as_number(rate)
+    return math.nan if number is None else number
 
 
 class TableRate(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from longstride.optim import new_group
 from longstride.optim.clock import APPLIED, SKIPPED, Clock, Schedule
@@ -17,6 +18,7 @@ def adopt(
     clock: Clock,
     resolve: Callable[[Any, Sequence[Group]], Group],
     default_schedule: Schedule | None,
+    earlier_schedules: WeakIdKeyDictionary,
 ) -> None:
     """Complete the new groups in place, and give every group its schedule and the counts of updates.
 
@@ -28,6 +30,7 @@ def adopt(
         clock: The optimizer's.
         resolve: From a group and the groups that it must agree with, to a checked and completed copy.
         default_schedule: The one that the optimizer was built with.
+        earlier_schedules: By parameter, the schedule that it last followed, for a group that leaves and returns.
     """
     schedules = dict(zip(map(id, known), clock.schedules, strict=True))
     former_groups = {id(param): group for group in known for param in group["params"]}
@@ -43,9 +46,10 @@ def adopt(
         group = resolve(given, accepted)
         if not isinstance(group["params"], list) or not all(isinstance(p, Tensor) for p in group["params"]):
             raise TypeError(f"The 'params' of group {index} in param_groups must be a list of tensors.")
-        former = former_groups.get(id(group["params"][0])) if group["params"] else None
-        if former is None:
-            schedule = new_group.schedule_of(group, default_schedule)
+        first = group["params"][0] if group["params"] else None
+        if (former := former_groups.get(id(first))) is None:
+            likely = default_schedule if first is None else earlier_schedules.get(first, default_schedule)
+            schedule = new_group.schedule_of(group, likely)
         else:
             schedule = _inherited_schedule(index, group, former, schedules[id(former)])
         group["lr"] = new_group.first_rate(schedule or group["lr"], counts[0], group, accepted)
@@ -54,6 +58,9 @@ def adopt(
         completed.append((given, group))
 
     clock.host_leads(known, because="param_groups has been changed")
+    for group in known:
+        for param in group["params"]:
+            earlier_schedules[param] = schedules[id(group)]
     for given, group in completed:
         given.pop("backend", None)
         dict.update(given, group)

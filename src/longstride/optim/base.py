@@ -8,6 +8,7 @@ from typing import Any, ClassVar, overload
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from torch.utils.weak import WeakIdKeyDictionary
 
 from longstride import _torch
 from longstride.backends.choice import Chooser
@@ -229,7 +230,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         groups, known = self.param_groups, self._known_groups
         if len(groups) != len(known) or not all(map(is_, groups, known)):
             default_schedule = new_group.as_schedule(self.defaults["lr"])
-            assigned_groups.adopt(groups, known, self._clock, self._resolved, default_schedule)
+            assigned_groups.adopt(
+                groups, known, self._clock, self._resolved, default_schedule, self._earlier_schedules
+            )
             self._known_groups = list(groups)
         return groups
 
@@ -250,7 +253,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _start(self, backend: str, fused_grad_scaler: bool, schedules: Sequence[Schedule | None]) -> None:
         self._clock, self._fused_grad_scaler = Clock(schedules), fused_grad_scaler
-        self._known_groups = []
+        self._known_groups, self._earlier_schedules = [], WeakIdKeyDictionary()
         self._stepper = Stepper(self._rule, self._new_reader(), Chooser(backend), self._clock)
         _torch.use_fused_scaler_protocol(self, fused_grad_scaler)
 
