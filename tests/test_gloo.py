@@ -67,15 +67,43 @@ assert len(list(loader)) == 1
 assert held_at_fork == [0], held_at_fork
 """
 
+# Rank 0 is late for a last collective, so rank 1's thread still holds its tensor when the model is freed.
+AT_FREEING = """
+import sys, time, torch, torch.distributed as dist
+from longstride.train import cluster, parallel, recipe_file
+
+rank, folder = int(sys.argv[1]), sys.argv[2]
+dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+place = cluster.Cluster(torch.device("cpu"), rank, 2)
+model = parallel.parallelize(torch.nn.Linear(2, 2), recipe_file.load_recipe("digits"), place)
+model(torch.ones(2)).sum().backward()
+time.sleep(1 - rank)
+dist.all_reduce(torch.ones(8), async_op=True)
+dist.destroy_process_group()
+del model
+"""
+
+
+def run_two_ranks(script, *arguments):
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", script, str(rank), *arguments], stderr=subprocess.PIPE)
+        for rank in range(2)
+    ]
+    try:
+        errors = [rank.communicate(timeout=120)[1].decode() for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [0, 0], errors
+
+
+def test_a_rank_does_not_hang_as_its_model_is_freed(tmp_path):
+    run_two_ranks(AT_FREEING, tmp_path)
+
 
 @pytest.mark.parametrize("use", ["shards", "noise", "trainer"])
 def test_ranks_do_not_abort_as_they_end(use, tmp_path):
-    ranks = [
-        subprocess.Popen([sys.executable, "-c", AT_EXIT, str(rank), tmp_path, use], stderr=subprocess.PIPE)
-        for rank in range(2)
-    ]
-    errors = [rank.communicate()[1].decode() for rank in ranks]
-    assert [rank.returncode for rank in ranks] == [0, 0], errors
+    run_two_ranks(AT_EXIT, tmp_path, use)
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="only Linux shows a process's threads")

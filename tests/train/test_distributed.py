@@ -184,7 +184,8 @@ def test_replicas_are_bit_identical_after_180_lamb_updates(three):
 
 
 def test_other_ranks_print_nothing(two):
-    assert (two / "rank1.txt").read_text() == ""
+    lines = (two / "rank1.txt").read_text().splitlines()
+    assert [line for line in lines if not line.startswith("[Gloo]")] == []  # That line is torch 2.9's.
 
 
 def test_synchronised_batch_norm_equals_one_process(one, two, three):

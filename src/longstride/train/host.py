@@ -18,4 +18,5 @@ def seed_host(seed: int) -> None:
 def on_host() -> AbstractContextManager[Any]:
     """Make tensors on the CPU, even if the user's code has set another default device."""
     # The context slows every call into torch, so it is entered only where it changes something.
-    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    # A new tensor shows the default device. torch 2.9's `get_default_device` raises once one has been unset.
+    return nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")

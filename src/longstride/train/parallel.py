@@ -29,9 +29,13 @@ def parallelize(model: nn.Module, recipe: Recipe, cluster: Cluster) -> nn.Module
             root = f".*{type(model).__name__}\\) returned a view tensor"
             warnings.filterwarnings("ignore", root)
         return shard(model, cluster)
-    return DistributedDataParallel(
+    wrapped = DistributedDataParallel(
         model, gradient_as_bucket_view=True, find_unused_parameters=recipe.find_unused_parameters
     )
+    # Freeing a gloo group waits for its threads, which need the GIL. In torch 2.9, DDP's reducer keeps the
+    # GIL meanwhile and hangs. Attributes are freed in order, so this later one frees the group instead.
+    wrapped._group_to_free_last = wrapped.process_group
+    return wrapped
 
 
 def shard(model: nn.Module, cluster: Cluster) -> nn.Module:
