@@ -34,7 +34,7 @@ def parallelize(model: nn.Module, recipe: Recipe, cluster: Cluster) -> nn.Module
     )
     # Freeing a gloo group waits for its threads, which need the GIL. In torch 2.9, DDP's reducer keeps the
     # GIL meanwhile and hangs. Attributes are freed in order, so this later one frees the group instead.
-    wrapped._group_to_free_last = wrapped.process_group
+    vars(wrapped)["_group_to_free_last"] = wrapped.process_group
     return wrapped
 
 
