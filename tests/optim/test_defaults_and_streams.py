@@ -31,12 +31,12 @@ every_default = pytest.mark.parametrize(
 
 @contextmanager
 def defaults(device, dtype):
-    torch.set_default_device(device)
+    # `set_default_device` enters this same context, but torch 2.9 cannot undo it: `get_default_device` then raises.
     torch.set_default_dtype(dtype)
     try:
-        yield
+        with torch.device(device):
+            yield
     finally:
-        torch.set_default_device(None)
         torch.set_default_dtype(torch.float32)
 
 
