@@ -30,7 +30,7 @@ test-xla: $(XLA_VENV)/.ready
 	LD_LIBRARY_PATH="$$($(XLA_VENV)/bin/python -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"):$$LD_LIBRARY_PATH" \
 	PJRT_DEVICE=CPU OMP_NUM_THREADS=1 $(XLA_VENV)/bin/pytest -n auto --maxprocesses 8 --dist loadgroup -k "not triton" \
 		tests/test_xla.py tests/test_gloo.py tests/test_ops.py tests/test_noise.py tests/test_torch_names.py tests/test_cli.py \
-		tests/optim tests/backends/test_numba.py tests/backends/test_recheck.py tests/backends/test_distributed.py \
+		tests/optim tests/backends/test_numba.py tests/backends/test_binding.py tests/backends/test_distributed.py \
 		tests/train tests/tune tests/integration/test_released_pickles.py \
 		--ignore tests/optim/test_peers.py --ignore tests/optim/test_groups.py
 

@@ -1,4 +1,4 @@
-"""What we assume of torch's private names. The tests of shards, ZeRO and `recheck` cover the rest."""
+"""What we assume of torch's private names. The tests of shards, ZeRO and the compiled check cover the rest."""
 
 import re
 import sys
@@ -9,32 +9,7 @@ import torch
 
 import longstride as ls
 from longstride import _torch
-from longstride.backends import memory
 from tests.support import build, run, tensors
-
-BASE = torch.ones(4, 6)
-DIFFERENT = {
-    "size": BASE[:3],
-    "strides": BASE.t().contiguous().t(),
-    "dtype": BASE.double(),
-    "device": BASE.to("meta"),
-    "layout": BASE.to_sparse(),
-    "negation": torch.complex(BASE, BASE).conj().imag,
-    "type": torch.nn.Parameter(BASE, requires_grad=False),
-    "absence": None,
-}
-
-
-@pytest.mark.parametrize("in_python", [False, True])
-@pytest.mark.parametrize("change", DIFFERENT)
-def test_the_layout_guard_notices(change, in_python, monkeypatch):
-    assert _torch.layout_guard([BASE]) is not None
-    if in_python:
-        monkeypatch.setattr(_torch, "layout_guard", lambda tensors: None)
-    check = memory.Layouts([BASE, BASE]).match
-    assert check([BASE, torch.zeros(4, 6)])
-    assert not check([BASE, DIFFERENT[change]])
-    assert not check([BASE])
 
 
 def test_an_opaque_function_is_not_traced():

@@ -19,20 +19,6 @@ def opaque(function: _Function) -> _Function:
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
-def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
-    """A check, in C++, that as many other tensors have the types, dtypes, devices, sizes and strides of these.
-
-    Returns None where torch does not offer it.
-    """
-    try:
-        guards = torch._C._dynamo.guards.TensorGuards(  # type: ignore[attr-defined]
-            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        )
-    except (AttributeError, TypeError):
-        return None
-    return guards.check
-
-
 def local_shard(tensor: Tensor) -> Tensor:
     """`DTensor.to_local()` without its autograd function, which costs more than updating a small tensor."""
     return tensor._local_tensor  # type: ignore[attr-defined]
@@ -92,12 +78,14 @@ class NativeAccess(NamedTuple):
         handle_offset: Where in the Python object the `at::Tensor` is. Its address is what the getters take.
         keys_offset: Where in the `TensorImpl` the dispatch keys are. They tell the kind of device, the layout
             and lazy negation.
-        dtype, dim, sizes, strides, data_ptr: The addresses of those getters in torch's stable C interface.
+        dtype, device_index, dim, sizes, strides, data_ptr: The addresses of those getters in torch's stable
+            C interface.
     """
 
     handle_offset: int
     keys_offset: int
     dtype: int
+    device_index: int
     dim: int
     sizes: int
     strides: int

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from longstride import _gloo, _torch, ops
 from longstride._values import as_number
-from longstride.backends import memory, shards, upload
-from longstride.backends.rule import scalar_dtype
+from longstride.backends import memory
+from longstride.rule.maths import scalar_dtype
+from longstride.step import shards
 
 _FORMAT_VERSION = 1
 _FEWEST_UPDATES = 10
@@ -220,7 +221,7 @@ class NoiseScale:
 
         one, keep = torch.ones_like(whole), self._smoothing
         sums = self._sums = self._sums.to(whole.device, whole.dtype, non_blocking=True)
-        upload.use_on_current_stream([sums])
+        memory.use_on_current_stream([sums])
         new = torch.stack([one, signal, noise, signal * signal, signal * noise, noise * noise, one, one])
         kept = torch.cat([sums[:-2] * keep, sums[-2:-1] * keep**2, sums[-1:]])
         self._sums = torch.where(new.isfinite().all(), kept + new, sums)

@@ -4,17 +4,21 @@ Each function runs on the same back ends as the optimizers, takes DTensors, and 
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from longstride.backends import passes, precision, shards
-from longstride.backends.recent import planned
-from longstride.backends.rule import Rule, State, Value, scalar_dtype
-from longstride.optim import lars, parts, sgd
-from longstride.optim.options import checked
+from longstride.backends.control import RATES
+from longstride.optim import lars, sgd
+from longstride.rule import codecs, stages
+from longstride.rule.contract import Rule, State, Value
+from longstride.rule.options import Range
+from longstride.step import shards
+from longstride.step.plan import Plan
+from longstride.step.plan_cache import planned
 
 __all__ = ["clip_grad_norm_", "multi_lars", "multi_sgd_", "multi_sum_sq"]
 
@@ -38,8 +42,8 @@ def multi_sum_sq(tensors: Iterable[Tensor], *, backend: str = "auto") -> Tensor:
     tensors = _tensor_list("tensors", tensors)
     if not tensors:
         return torch.zeros(0, dtype=torch.float32, device="cpu")
-    with planned(_SCALE, _PLAIN, {"grad": tensors}, backend) as (plan, coefficients):
-        return plan.grad_squares_per_entry(coefficients).to(_result_dtype(tensors))
+    with planned(_SCALE, _PLAIN, {"grad": tensors}, backend) as plan:
+        return plan.grad_squares_per_entry().to(_result_dtype(tensors), copy=True)
 
 
 @torch.no_grad()
@@ -82,8 +86,8 @@ def multi_lars(
     numbers = _checked(trust_coefficient=trust_coefficient, eps=eps, grad_multiplier=grad_multiplier)
     rates = vectors.pop("lrs").to(_result_dtype([lrs]), copy=True)
     columns = {"weight": [rates]} | {name: [vector.to(rates, copy=True)] for name, vector in vectors.items()}
-    with planned(_LARS_RATES, _PLAIN | numbers, columns, backend) as (plan, coefficients):
-        plan.run(coefficients, _control(rates.new_ones(1)), may_skip=False)
+    with planned(_LARS_RATES, _PLAIN | numbers, columns, backend) as plan:
+        plan.run(may_skip=False)
     return rates
 
 
@@ -136,21 +140,20 @@ def multi_sgd_(
     if buffers is not None:
         columns["momentum_buffer"] = _tensor_list("buffers", buffers, len(weights))
     if master_weights is not None:
-        columns[precision.MASTER] = _tensor_list("master_weights", master_weights, len(weights))
-        for index, (weight, master) in enumerate(zip(weights, columns[precision.MASTER], strict=True)):
+        columns[codecs.MASTER] = _tensor_list("master_weights", master_weights, len(weights))
+        for index, (weight, master) in enumerate(zip(weights, columns[codecs.MASTER], strict=True)):
             if master.dtype != torch.float32 or weight.itemsize > master.itemsize:
                 raise TypeError(
                     f"master_weights[{index}] is {master.dtype} for a {weight.dtype} weight, not float32."
                 )
     if not weights:
         return
-    options = parts.MOMENTUM_OFF | options | {"weight_decay": 0.0, "lr_in_momentum": True}
-    shared = passes.gradient_coefficients(options) | sgd.coefficients(options)
-    with planned(sgd.RULE, shared, columns, backend, group_each=True) as (plan, rows):
-        tables = {device: row.repeat(len(weights), 1) for device, row in rows.items()}
-        for table in tables.values():
-            table[:, list(shared).index("weight_decay")] = weight_decays
-        plan.run(tables, _control(lrs), may_skip=False)
+    options = sgd.RULE.defaults("torch") | options | {"lr_in_momentum": True}
+    shared = stages.gradient_coefficients(options) | sgd.coefficients(options)
+    with planned(sgd.RULE, shared, columns, backend, group_each=True) as plan:
+        for workspace in plan.workspaces:
+            workspace.buffers.coefficients[:, list(shared).index("weight_decay")] = weight_decays
+        _run_at(plan, lrs)
     torch.autograd.graph.increment_version([t for name in columns.keys() - {"grad"} for t in columns[name]])
 
 
@@ -180,22 +183,19 @@ def clip_grad_norm_(
         >>> ls.ops.clip_grad_norm_([weight], 1.0), weight.grad
         (tensor(5.), tensor([0.6000, 0.8000]))
     """
-    limit = checked("max_norm", max_norm)
+    limit: Any = Range("a number, at least 0", lambda value: value >= 0)("max_norm", max_norm)
     params = _tensor_list("parameters", [parameters] if isinstance(parameters, Tensor) else parameters)
     owners = [param for param in {id(param): param for param in params}.values() if param.grad is not None]
     if not owners:
         return torch.zeros((), dtype=torch.float32, device=params[0].device if params else "cpu")
     grads: list[Any] = [param.grad for param in owners]
     whole = [shards.reduced(grad) for grad in grads]
-    with planned(_SCALE, _PLAIN, {"grad": whole}, backend) as (plan, coefficients):
+    with planned(_SCALE, _PLAIN, {"grad": whole}, backend) as plan:
         # A running sum, unlike torch's plain one, does not depend on the number of threads.
-        squares = plan.grad_squares_per_entry(coefficients)
+        squares = plan.grad_squares_per_entry()
         norm = (squares.cumsum(0)[-1] if squares.is_cpu else squares.sum()).sqrt()
-    with planned(_SCALE, _PLAIN, {"weight": [shards.local(grad) for grad in grads]}, backend) as (
-        plan,
-        coefficients,
-    ):
-        plan.run(coefficients, _control(torch.where(norm > limit, limit / norm, 1.0)[None]), may_skip=False)
+    with planned(_SCALE, _PLAIN, {"weight": [shards.local(grad) for grad in grads]}, backend) as plan:
+        _run_at(plan, torch.where(norm > limit, limit / norm, 1.0))
     torch.autograd.graph.increment_version(grads)
     return norm.to(_result_dtype(grads))
 
@@ -207,26 +207,25 @@ def _scaled(weight: Value, grad: None, state: State, c: Any) -> tuple[Value, Sta
 def _lars_rate(rate: Value, grad: None, state: State, c: Any) -> tuple[Value, State]:
     switches = {"adapted": True, "trust_clip": False, "decay_in_norm": False, "skip_zero_norm": False}
     own = SimpleNamespace(**vars(c), **switches, weight_decay=state["weight_decays"])
-    ratio, _ = lars.trust(
+    ratio, _ = lars.across(
         state["weight_sum_sq"], c.grad_multiplier * c.grad_multiplier * state["grad_sum_sq"], own
     )
     return rate * ratio, {}
 
 
-_PLAIN = passes.gradient_coefficients({})
-_SCALE = Rule(dict, dict, _scaled)
-_LARS_RATES = Rule(dict, dict, _lars_rate)
+_PLAIN = stages.gradient_coefficients({})
+_SCALE = Rule(name="scale", options={}, dialects={}, coefficients=dict, state=dict, after=_scaled)
+_LARS_RATES = replace(_SCALE, name="multi_lars", after=_lars_rate)
 
 
-def _control(rates: Tensor) -> Tensor:
-    control = torch.ones(passes.RATES + len(rates), dtype=scalar_dtype(rates.device), device=rates.device)
-    control[passes.SKIP].zero_()
-    control[passes.RATES :] = rates
-    return control
+def _run_at(plan: Plan, rates: Tensor) -> None:
+    for workspace in plan.workspaces:
+        workspace.buffers.control[RATES:] = rates
+    plan.run(may_skip=False)
 
 
 def _checked(**options: Any) -> dict[str, Any]:
-    return {name: checked(name, value) for name, value in options.items()}
+    return {name: lars.RULE.options[name].checked(name, value) for name, value in options.items()}
 
 
 def _tensor_list(name: str, tensors: Iterable[Tensor], count: int | None = None) -> list[Tensor]:

@@ -1,34 +1,55 @@
 """Compiles, for the GPUs named as arguments, every kernel that a range of steps launches. Needs no GPU.
 
-It runs as a program because Triton must be imported without its interpreter. Prints a JSON list.
+Triton runs as it would on a GPU, down to a stand-in for its driver. This is a program because Triton must be
+imported without its interpreter. Prints a JSON list.
 """
 
 import json
 import re
 import sys
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 import longstride as ls
-import longstride.backends.triton as fused
-from longstride.backends.triton import kernels
+from longstride.backends.triton import FusedBucket, kernels
+from longstride.step import plan_cache
 from tests.support import RECIPES, build, run, tensors
 
-POINTERS = {torch.float64: "*fp64", torch.float32: "*fp32", torch.int64: "*i64", torch.int32: "*i32"}
-launched = {}
+LAUNCH = kernels.Launch.__call__
+launches, compiled = [], {}
 
 
-def note_launch(kernel, programs, *arguments):
-    signature, constants = {}, {}
-    for param, value in zip(kernel.params, arguments, strict=True):
-        if param.is_constexpr or value is None:
-            signature[param.name], constants[param.name] = "constexpr", value
-        else:
-            signature[param.name] = POINTERS[value.dtype] if isinstance(value, torch.Tensor) else "i32"
-    launched[kernel, str(signature)] = (kernel, signature, constants)
+def driver_for(capability):
+    def launcher(source, metadata):
+        def launch(*arguments):
+            grid, function, given = arguments[:3], arguments[4], arguments[9:]
+            launches.append((grid, function, [a.data_ptr() if torch.is_tensor(a) else a for a in given]))
+
+        return launch
+
+    return SimpleNamespace(
+        get_current_device=lambda: capability,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        launcher_cls=launcher,
+        utils=SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": 1 << 16},
+            load_binary=lambda *_: (1, object(), 0, 0, 1024),
+            unload_module=lambda module: None,
+        ),
+    )
+
+
+def launch_both_ways(launch, *first):
+    """The direct launch must give the driver what Triton's own would: the same binary, grid and arguments."""
+    LAUNCH(launch, *first)
+    LAUNCH(launch, *first)
+    kernel = launch.kernel[(launch._programs,)](*first, *launch._arguments, **kernels.OPTIONS)
+    assert launches[-2] == launches[-1], launch.kernel
+    compiled[kernel.hash] = launch.kernel, kernel
 
 
 def take_steps():
@@ -43,10 +64,16 @@ def take_steps():
         param.grad_dtype = torch.float32
     differing = {"nesterov": True, "trust_clip": True, "clip_grad_value": 1.0, "momentum_correction": True}
     optimizer = build("LARS", [{"params": [first], **differing}, {"params": others}], "triton")
-    optimizer.found_inf, optimizer.grad_scale = torch.zeros(()), torch.ones(())
     for param in params:
         param.grad = torch.ones(param.shape, dtype=getattr(param, "grad_dtype", param.dtype))
     optimizer.step()
+    # The same launches again, with what changes between calls: other signals, at addresses that are not aligned.
+    optimizer.found_inf, optimizer.grad_scale = torch.zeros(2)[1], torch.ones(2)[1]
+    for group in optimizer.param_groups:
+        group["max_grad_norm"] = 1.0
+    optimizer.step()
+    (workspace,) = optimizer._stepper.last.tensors.plan.workspaces
+    workspace.control.follow(workspace.buffers.control.clone())
 
     weights, ones = tensors(), torch.ones(3)
     halves = [weight.detach().bfloat16() for weight in weights]
@@ -56,15 +83,13 @@ def take_steps():
     ls.ops.clip_grad_norm_(run(build("SGD", tensors(), "portable"), 1), 1.0, backend="triton")
 
 
-def describe(kernel, signature, constants, capability):
-    source, target = ASTSource(kernel, signature, constants), GPUTarget("cuda", capability, 32)
-    compiled = triton.compile(source, target=target, options=kernels.OPTIONS)
-    ptx = compiled.asm["ptx"]
+def describe(kernel, binary):
+    ptx = binary.asm["ptx"]
     wide = r"\.global[\w.:]*\.(?:v4\.[bfu]32|v2\.[bfu]64)"
     return {
         "name": kernel.__name__,
-        "capability": capability,
-        "binary_bytes": len(compiled.asm["cubin"]),
+        "capability": binary.metadata.target.arch,
+        "binary_bytes": len(binary.asm["cubin"]),
         "wide_loads": len(re.findall("ld" + wide, ptx)),
         "wide_stores": len(re.findall("st" + wide, ptx)),
         "source_loads": len(re.findall(r"load\(\w+_wide", kernel.src)),
@@ -74,7 +99,9 @@ def describe(kernel, signature, constants, capability):
 
 
 if __name__ == "__main__":
-    kernels.launch, fused.obstacle = note_launch, lambda *_: None
-    take_steps()
-    targets = [int(argument) for argument in sys.argv[1:]]
-    print(json.dumps([describe(*launch, target) for launch in launched.values() for target in targets]))
+    kernels.Launch.__call__, FusedBucket.obstacle = launch_both_ways, lambda *_: None
+    for capability in map(int, sys.argv[1:]):
+        triton.runtime.driver.set_active(driver_for(capability))
+        plan_cache._recent.plans = []
+        take_steps()
+    print(json.dumps([describe(*pair) for pair in compiled.values()]))

@@ -12,8 +12,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import longstride as ls
-from longstride.backends import control, upload
 from longstride.backends.triton import kernels
+from longstride.step import graphs, rates
 from tests.support import (
     HAS_GPU,
     assert_same,
@@ -55,10 +55,12 @@ def capture(optimizer):
         with torch.cuda.graph(graph):
             optimizer.step()
         return graph
-    recorder, launch = Recorder(), kernels.launch
+    recorder, launch = Recorder(), kernels.Launch.__call__
     with pytest.MonkeyPatch.context() as patch, recorder:
-        patch.setattr(upload, "is_capturing", lambda device: True)
-        patch.setattr(kernels, "launch", lambda *arguments: recorder.work.append(lambda: launch(*arguments)))
+        patch.setattr(graphs, "is_capturing", lambda device: True)
+        patch.setattr(
+            kernels.Launch, "__call__", lambda *arguments: recorder.work.append(lambda: launch(*arguments))
+        )
         optimizer.step()
     assert recorder.unrecorded == []
     return recorder
@@ -140,7 +142,7 @@ def test_eager_steps_and_copies_go_on_between_replays():
 
 
 def test_past_the_end_of_the_table_nothing_moves_and_every_question_says_so(monkeypatch):
-    monkeypatch.setattr(control, "_LOOK_AHEAD", 4)
+    monkeypatch.setattr(rates, "_LOOK_AHEAD", 4)
     endless = ls.schedules.inverse_sqrt(0.05, timescale=2)
     with pytest.warns(UserWarning, match="rates up to update 3 only"):
         captured = Captured(lr=endless)
@@ -156,7 +158,7 @@ def test_past_the_end_of_the_table_nothing_moves_and_every_question_says_so(monk
 
 
 def test_eager_steps_extend_the_table_for_as_long_as_the_run_goes(monkeypatch):
-    monkeypatch.setattr(control, "_LOOK_AHEAD", 4)
+    monkeypatch.setattr(rates, "_LOOK_AHEAD", 4)
     endless = ls.schedules.inverse_sqrt(0.05, timescale=2)
     optimizer = eager("SGD", lr=endless, fused_grad_scaler=True)
     optimizer.found_inf = torch.zeros((), device=device_of("triton"))
@@ -184,3 +186,21 @@ def test_a_capture_that_would_be_wrong_is_refused():
         capture(optimizer)
     with pytest.raises(RuntimeError, match="option that is a tensor"):
         Captured(weight_decay=torch.tensor(0.1))
+
+
+def test_grad_norm_follows_the_replays():
+    captured, reference = Captured(), eager()
+    run(reference, 3)
+    captured.replay(2)
+    assert captured.optimizer.grad_norm == reference.grad_norm
+
+
+def test_a_tensor_rate_of_any_dtype_is_read_on_the_device():
+    def rate():
+        return torch.tensor(0.5, dtype=torch.bfloat16, device=device_of("triton"))
+
+    optimizer, reference = eager("SGD", lr=rate()), eager("SGD", lr=0.5)
+    run(optimizer, 1), run(reference, 1)
+    optimizer.param_groups[0]["lr"].fill_(0.25)
+    reference.param_groups[0]["lr"] = 0.25
+    assert_same(run(optimizer, 1, first=1), run(reference, 1, first=1))

@@ -17,8 +17,8 @@ import pytest
 import torch
 
 import longstride as ls
-from longstride.backends import passes
 from longstride.backends.numba import compiler, threads, work
+from longstride.rule import stages
 from tests.support import assert_same, build, every_optimizer, give_gradients, params_of, run, tensors
 
 # One tensor that must be cut, several that are dealt whole, and many that are joined into tasks.
@@ -71,7 +71,7 @@ def test_without_openmp_a_pool_of_threads_gives_the_same_bits(monkeypatch):
 
 
 @pytest.mark.parametrize("count", [1, 2, 64])
-@pytest.mark.parametrize("actions", [work.COUNT + work.UPDATE, work.MEASURE + work.SUM, 15])
+@pytest.mark.parametrize("actions", [work.COUNT + work.AFTER, work.BEFORE + work.SUM, 15])
 def test_the_tasks_do_each_action_to_each_element_once(actions, count):
     sizes = np.array([0, 1, 10**7 + 3, 5000, 2**31 + 5])
     covered = {action: np.zeros(len(sizes), dtype=np.int64) for action in (1, 2, 4, 8)}
@@ -124,7 +124,7 @@ def test_a_forked_child_steps_on_several_threads_after_its_parent_has():
 def test_the_loops_use_vector_instructions_in_the_elements_precision(monkeypatch):
     optimizer = build("LAMB", tensors())
     run(optimizer, 1)
-    (batch,) = optimizer._stepper.last.roster.plan.batches
+    (bucket,) = optimizer._stepper.last.tensors.plan.buckets
     compiled = []
     monkeypatch.setattr(compiler, "_functions", {})
     original = compiler.numba.cfunc
@@ -133,7 +133,7 @@ def test_the_loops_use_vector_instructions_in_the_elements_precision(monkeypatch
         return lambda function: compiled.append(original(signature)(function)) or compiled[-1]
 
     monkeypatch.setattr(compiler.numba, "cfunc", uncached)
-    compiler.compiled_pass.__wrapped__(batch.variant, passes.measure)
+    compiler.compiled_stage.__wrapped__(bucket.spec, stages.before)
     assembly = compiled[0]._library.get_asm_str()
     assert re.search(r"sqrtps\s", assembly)
     assert re.search(r"divps\s", assembly)

@@ -1,4 +1,4 @@
-"""Launches, reads to the host, compilation for real GPUs, and the trial that `auto` gives each kernel."""
+"""Launches, reads to the host, compilation for real GPUs, and the self-check that `auto` gives each kernel."""
 
 import json
 import os
@@ -11,8 +11,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import longstride as ls
-from longstride.backends import choice, passes
-from longstride.backends.triton import kernels, source, trial
+from longstride.backends import selection
+from longstride.backends.triton import kernels, self_check, source
+from longstride.rule import stages
 from tests.support import (
     assert_near,
     build,
@@ -61,6 +62,7 @@ class Watch(TorchFunctionMode):
             "__eq__",
             "to",
             "pin_memory",
+            "clone",  # Of an upload's source, in place of pinning it.
             "new_empty",
             "empty",
             "empty_like",
@@ -73,15 +75,15 @@ class Watch(TorchFunctionMode):
 
     def __init__(self, monkeypatch):
         super().__init__()
-        self.launches, self.inside, launch = [], False, kernels.launch
+        self.launches, self.inside, launch = [], False, kernels.Launch.__call__
 
-        def noted(kernel, *arguments):
-            self.launches.append(kernel.__name__)
+        def noted(launched, *arguments):
+            self.launches.append(launched.kernel.__name__)
             self.inside = True
-            launch(kernel, *arguments)
+            launch(launched, *arguments)
             self.inside = False
 
-        monkeypatch.setattr(kernels, "launch", noted)
+        monkeypatch.setattr(kernels.Launch, "__call__", noted)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name = function.__name__
@@ -103,7 +105,7 @@ def test_the_watch_catches_a_read_and_a_torch_operation(monkeypatch):
 
 @every_optimizer
 @pytest.mark.parametrize("count", [3, 30])
-def test_at_most_six_launches_at_any_size_and_no_read_to_the_host(name, count, monkeypatch):
+def test_at_most_five_launches_at_any_size_and_no_read_to_the_host(name, count, monkeypatch):
     params = tensors([(9000,), *[(5,)] * (count - 1)], backend="triton")
     differing = {
         "weight_decay": 0.0,
@@ -121,8 +123,60 @@ def test_at_most_six_launches_at_any_size_and_no_read_to_the_host(name, count, m
     watch.launches.clear()
     with watch:
         optimizer.step()
-    measuring = ["measure", "add_up"] if name in ("LARS", "LARC", "LAMB") else []
-    assert watch.launches == ["grad_squares", "tick", "count_step", *measuring, "update"]
+    measuring = ["before", "add_up"] if name in ("LARS", "LARC", "LAMB") else []
+    assert watch.launches == ["torch.copy_", "grad_squares", "tick", *measuring, "after"]
+
+
+@pytest.mark.parametrize(
+    ("name", "launches"),
+    [
+        ("SGD", ["tick", "after"]),
+        ("AdamW", ["tick", "after"]),
+        ("LARS", ["tick", "before", "add_up", "after"]),
+        ("LAMB", ["tick", "before", "add_up", "after"]),
+    ],
+)
+def test_under_a_schedule_a_step_uploads_once_if_anything_has_changed_and_else_not_at_all(
+    name, launches, monkeypatch
+):
+    optimizer = build(name, tensors(backend="triton"), "triton", lr=SCHEDULE, max_grad_norm=None)
+    params, watch = run(optimizer, 1), Watch(monkeypatch)
+
+    def observed():
+        watch.launches.clear()
+        with watch:
+            optimizer.step()
+        return watch.launches
+
+    assert observed() == launches
+    earlier = [param.grad for param in params]
+    give_gradients(params, 1)
+    optimizer.param_groups[0]["weight_decay"] = 0.3
+    assert params[0].grad.data_ptr() != earlier[0].data_ptr()
+    assert observed() == ["torch.copy_", *launches]
+    assert observed() == launches
+
+
+def test_a_function_that_changes_its_mind_is_followed_and_not_its_table():
+    def result(backend):
+        factor = [1.0]
+        optimizer = build("SGD", tensors(backend=backend), backend, lr=lambda k: factor[0] * SCHEDULE(k))
+        run(optimizer, 2)
+        factor[0] = 0.25
+        return run(optimizer, 2, first=2)
+
+    assert_near(result("triton"), result("numba"), 1e-6)
+
+
+def test_a_second_device_follows_the_first_ones_control_vector_and_counts_its_own_steps():
+    optimizer = build("AdamW", tensors(backend="triton"), "triton")
+    params = run(optimizer, 1)
+    (workspace,) = optimizer._stepper.last.tensors.plan.workspaces
+    for skip in (0.0, 1.0):
+        vector = torch.tensor([skip, 0.5, 3.0, 0.1], dtype=torch.float64, device=DEVICE)
+        workspace.control.follow(vector)
+        assert torch.equal(workspace.buffers.control, vector)
+        assert [optimizer.state[param]["step"].item() for param in params] == [2, 2, 2]
 
 
 def test_the_ops_read_nothing_to_the_host_and_their_launches_do_not_grow(monkeypatch):
@@ -150,7 +204,7 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_with_128_bit_accesses_and_no_
     )
     assert done.returncode == 0, done.stderr
     compiled = json.loads(done.stdout)
-    names = {"tick", "count_step", "add_up", "grad_squares", "measure", "update"}
+    names = {"tick", "count_steps", "add_up", "grad_squares", "before", "after"}
     assert {(kernel["name"], kernel["capability"]) for kernel in compiled} == {
         (n, c) for n in names for c in (80, 90)
     }
@@ -160,24 +214,21 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_with_128_bit_accesses_and_no_
         assert (
             kernel["wide_loads"]
             >= kernel["source_loads"]
-            >= (kernel["name"] in ("grad_squares", "measure", "update"))
+            >= (kernel["name"] in ("grad_squares", "before", "after"))
         )
-        assert kernel["wide_stores"] >= kernel["source_stores"] >= (kernel["name"] == "update")
+        assert kernel["wide_stores"] >= kernel["source_stores"] >= (kernel["name"] == "after")
 
 
 @pytest.fixture
 def auto_means_triton(monkeypatch):
-    monkeypatch.setitem(choice._FUSED, DEVICE, "triton")
-    monkeypatch.setattr(trial, "_faults", {})
-    trial._control_fault.cache_clear()
-    yield
-    trial._control_fault.cache_clear()
+    monkeypatch.setitem(selection._FUSED, DEVICE, "triton")
+    monkeypatch.setattr(self_check, "_faults", {})
 
 
 @every_optimizer
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.filterwarnings("error")
-def test_sound_kernels_pass_their_trial_which_draws_no_random_numbers(name, dtype, auto_means_triton):
+def test_sound_kernels_pass_their_self_check_which_draws_no_random_numbers(name, dtype, auto_means_triton):
     optimizer, before = build(name, tensors(backend="triton", dtype=dtype)), torch.get_rng_state()
     run(optimizer, 1)
     assert optimizer.backends_used == ("triton",)
@@ -185,11 +236,9 @@ def test_sound_kernels_pass_their_trial_which_draws_no_random_numbers(name, dtyp
 
 
 def wrong_update(monkeypatch):
-    def kernel(variant, run_pass):
-        text = source._Writer(variant, run_pass).source()
-        return source._define(
-            run_pass.__name__, text.replace(" - v", " + v") if run_pass is passes.update else text
-        )
+    def kernel(spec, stage):
+        text = source._Writer(spec, stage).source()
+        return source._define(stage.__name__, text.replace(" - v", " + v") if stage is stages.after else text)
 
     monkeypatch.setattr(source, "kernel", kernel)
 
@@ -198,32 +247,27 @@ def no_compiler(monkeypatch):
     def launch(*arguments):
         raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(kernels, "launch", launch)
+    monkeypatch.setattr(kernels.Launch, "__call__", launch)
 
 
 def dead_tick(monkeypatch):
-    launch = kernels.launch
+    launch = kernels.Launch.__call__
     monkeypatch.setattr(
-        kernels, "launch", lambda kernel, *rest: kernel is kernels.tick or launch(kernel, *rest)
+        kernels.Launch, "__call__", lambda self, *rest: self.kernel is kernels.tick or launch(self, *rest)
     )
 
 
 @pytest.mark.parametrize(
-    ("spoil", "reason", "used"),
-    [
-        (wrong_update, "disagreed", "portable"),
-        (no_compiler, "C compiler", "portable"),
-        (dead_tick, "disagreed", "triton"),
-    ],
+    ("spoil", "reason"), [(wrong_update, "disagreed"), (no_compiler, "C compiler"), (dead_tick, "disagreed")]
 )
 def test_auto_warns_once_and_gets_the_right_values_past_a_bad_kernel(
-    spoil, reason, used, auto_means_triton, monkeypatch
+    spoil, reason, auto_means_triton, monkeypatch
 ):
     spoil(monkeypatch)
     optimizer = build("LAMB", tensors(backend="triton"), lr=SCHEDULE)
     with pytest.warns(UserWarning, match=f"slower 'portable'.*{reason}") as caught:
         run(optimizer, 3)
-    assert (len(caught), optimizer.backends_used) == (1, (used,))
+    assert (len(caught), optimizer.backends_used) == (1, ("portable",))
     assert_near(params_of(optimizer), run(build("LAMB", tensors(), "portable", lr=SCHEDULE), 3), 5e-6)
 
 

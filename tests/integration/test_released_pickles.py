@@ -1,11 +1,13 @@
 """Pickles that releases wrote. A failure here means that users' files have stopped loading."""
 
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
 
 import longstride as ls
+from longstride.rule.options import Option
 from tests.fixtures.pickles import make
 
 every_release = pytest.mark.parametrize("path", sorted(make.FOLDER.glob("*.pt")), ids=lambda path: path.stem)
@@ -42,11 +44,10 @@ def test_configs_and_states_go_on_as_they_did_then(path):
 
 @every_release
 def test_an_option_added_since_takes_its_dialects_value(path, monkeypatch):
-    catalog = ls.LAMB._catalog
-    dialects = {**catalog.dialects, "timm": {**catalog.dialects["timm"], "cautious": True}}
-    monkeypatch.setattr(
-        ls.LAMB, "_catalog", catalog._replace(off={**catalog.off, "cautious": False}, dialects=dialects)
-    )
+    rule = ls.LAMB._rule
+    dialects = {**rule.dialects, "timm": {**rule.dialects["timm"], "cautious": True}}
+    later = replace(rule, options={**rule.options, "cautious": Option(False)}, dialects=dialects)
+    monkeypatch.setattr(ls.LAMB, "_rule", later)
     record = torch.load(path)
     for name, value in (("LAMB-timm", True), ("LAMB-optax", False)):
         optimizer = pickle.loads(record["objects"][name])

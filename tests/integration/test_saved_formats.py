@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import longstride as ls
-from longstride.optim.checkpoint import FORMAT_VERSION
+from longstride.optim.loading import FORMAT_VERSION
 from tests.support import RECIPES, assert_near, params_of, tolerance
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "optimizers"

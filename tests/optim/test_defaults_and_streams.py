@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import longstride as ls
-from longstride.backends import upload
+from longstride.backends import memory
+from longstride.step.workspace import Workspace
 from tests.support import (
     HAS_GPU,
     assert_same,
@@ -109,7 +110,7 @@ def test_the_noise_scale_and_a_wrapped_scheduler_give_the_same_under_any_default
 def test_a_step_on_another_stream_tells_the_allocator_of_all_that_the_optimizer_keeps(monkeypatch):
     """Streams are stood in for. What the optimizer keeps is found by looking, so a new buffer is not missed."""
     stream, recorded = ["first"], []
-    monkeypatch.setattr(upload, "current_stream", lambda device: stream[0])
+    monkeypatch.setattr(memory, "current_stream", lambda device: stream[0])
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, on: recorded.append((tensor, on)))
 
     def storages(found):
@@ -123,8 +124,8 @@ def test_a_step_on_another_stream_tells_the_allocator_of_all_that_the_optimizer_
             seen.add(id(each))
             if isinstance(each, torch.Tensor):
                 found.append(each)
-            elif isinstance(each, upload.Upload):
-                found += [each._on_device]  # The rest of it is on the host.
+            elif isinstance(each, Workspace):
+                waiting += [each.on_device, each.buffers, each.control]  # The rest of it is on the host.
             elif isinstance(each, list | tuple | dict) or type(each).__module__.startswith("longstride."):
                 waiting += gc.get_referents(each)
         return storages(found)
@@ -134,8 +135,7 @@ def test_a_step_on_another_stream_tells_the_allocator_of_all_that_the_optimizer_
     params = run(optimizer, 2)
     state = [value for values in optimizer.state.values() for value in values.values()]
     users = storages([*params, *(param.grad for param in params), *state, optimizer.found_inf])
-    # The next step replaces the last one's control vector without reading it.
-    kept = kept_by(optimizer._stepper) - users - storages([optimizer._stepper.last.control])
+    kept = kept_by(optimizer._stepper) - users
     assert len(kept) > 5
 
     recorded.clear()

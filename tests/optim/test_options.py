@@ -26,10 +26,10 @@ def test_the_drop_ins_have_torchs_signature_defaults_and_state_names(name):
 def test_every_option_is_in_the_signature_the_docstring_and_the_groups(name):
     kind = getattr(ls, name)
     arguments = set(inspect.signature(kind).parameters) - {"unknown"}
-    assert arguments >= set(kind._catalog.off)
+    assert arguments >= set(kind._rule.options)
     assert [argument for argument in arguments if argument not in kind.__doc__] == []
     group = build(name, tensors()).param_groups[0]
-    assert {type(group[option]) for option in kind._catalog.off} <= {float, bool, tuple, type(None)}
+    assert {type(group[option]) for option in kind._rule.options} <= {float, bool, tuple, type(None)}
 
 
 def test_an_option_left_unset_takes_the_dialects_value_and_none_turns_it_off():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import longstride as ls
-from longstride.backends import precision
+from longstride.rule import codecs
 from tests.support import (
     assert_same,
     build,
@@ -138,11 +138,10 @@ def test_the_remainder_gives_back_any_float32_and_the_weight_is_a_nearest_bfloat
     bits = torch.randint(-(2**31), 2**31, (200_000,), generator=torch.Generator().manual_seed(0)).int()
     values = torch.cat([bits, bits & -0x10000 | 0x8000]).view(torch.float32)
     values = values[(values.abs() > 1e-37) & (values.abs() < 1e38)]
-    stored = precision.stored_weight(values, {precision.REMAINDER: torch.int16})
-    weight, remainder = stored["weight"].bfloat16().float(), stored[precision.REMAINDER].short().int()
-    assert torch.equal(
-        precision.full_weight({"weight": weight, precision.REMAINDER: remainder}, torch.bfloat16), values
-    )
+    codec = codecs.Remainder("weight", torch.bfloat16)
+    stored = codec.store(values)
+    weight, remainder = stored["weight"].bfloat16().float(), stored[codecs.REMAINDER].short().int()
+    assert torch.equal(codec.load({"weight": weight, codecs.REMAINDER: remainder}), values)
     assert torch.equal((weight - values).abs(), (values.bfloat16().float() - values).abs())
 
 
@@ -152,10 +151,8 @@ def test_a_master_copy_saved_on_xla_becomes_a_remainder_and_back():
     saved = original.state_dict()
     saved["state"] = {index: dict(state) for index, state in saved["state"].items()}
     for weight, state in zip(weights, saved["state"].values(), strict=True):
-        state[precision.MASTER] = precision.exchanged(
-            weight, precision.REMAINDER, state.pop(precision.REMAINDER)
-        )
-    assert_same([state[precision.MASTER] for state in saved["state"].values()], full_weights(original))
+        state[codecs.MASTER] = codecs.exchanged(weight, codecs.REMAINDER, state.pop(codecs.REMAINDER))
+    assert_same([state[codecs.MASTER] for state in saved["state"].values()], full_weights(original))
     resumed = build("AdamW", weights)
     resumed.load_state_dict(saved)
     run(original, 2, first=3), run(resumed, 2, first=3)

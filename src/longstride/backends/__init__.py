@@ -1,4 +1,4 @@
-"""Runs a rule over lists of tensors. Private; `docs/architecture.md` is the map."""
+"""The three ways to run a rule over tensors. Private; `protocol.py` says what each provides."""
 
 import os
 

@@ -1,13 +1,13 @@
-"""What must be true of a tensor's memory before a kernel is given its address."""
+"""Where a tensor's elements are: what a kernel needs to know before it takes an address, and device memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from longstride import _torch
+from longstride.rule.maths import scalar_dtype
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -59,98 +59,24 @@ def has_storage(tensor: Tensor) -> bool:
     return tensor.numel() == 0 or tensor.untyped_storage().nbytes() >= needed
 
 
-class Layouts:
-    """Tells whether other tensors differ from these in nothing but address and values."""
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._layouts = list(map(_layout, tensors))
-        self._arm(tensors)
-
-    def match(self, tensors: Sequence[Any]) -> bool:
-        if self._guard is not None and len(tensors) == len(self._layouts) and self._guard(*tensors):
-            return True
-        # The quick guard also objects to what does not matter here, such as a change of autocast mode.
-        if list(map(_layout, tensors)) != self._layouts:
-            return False
-        self._arm(tensors)
-        return True
-
-    def _arm(self, tensors: Sequence[Tensor]) -> None:
-        self._guard = _torch.layout_guard(tensors) if tensors and all(map(is_addressable, tensors)) else None
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """A copy of `values` on `device`, made without waiting for it."""
+    host = torch.from_numpy(values.copy())
+    if device.type == "cuda":
+        return host.pin_memory().to(device, non_blocking=True)
+    return host.to(device, scalar_dtype(device) if host.is_floating_point() else host.dtype)
 
 
-def _layout(tensor: Any) -> Any:
-    if not isinstance(tensor, Tensor):
-        return None
-    strides = (tensor.stride(), tensor.is_neg()) if is_addressable(tensor) else None
-    return type(tensor), tensor.dtype, tensor.device, tensor.layout, tensor.shape, strides
+def current_stream(device: torch.device) -> Any:
+    """The stream on which work for `device` is queued now, or None if it has no streams."""
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
-class Footprint:
-    """The stretches of memory under a step's tensors, followed as their addresses change.
+def use_on_current_stream(tensors: Iterable[Tensor]) -> None:
+    """Keep the memory of tensors, once they are freed, from being reused before this stream is done with it.
 
-    Attributes:
-        addresses: For each slot; 0 if not addressable. The array is replaced, never changed.
-        spans: For each slot, its length in bytes.
-        null: For each slot, the address that it has if its storage has been freed.
-        written: The slots that a step writes to, but for empty ones.
+    By itself the allocator waits only for the stream on which a tensor was made.
     """
-
-    def __init__(self, tensors: Sequence[Tensor], written: Sequence[bool]) -> None:
-        self._addressable = [is_addressable(tensor) for tensor in tensors]
-        self._all_addressable = all(self._addressable)
-        pairs = list(zip(tensors, self._addressable, strict=True))
-        self.spans = np.array([span(tensor) if known else 0 for tensor, known in pairs], dtype=np.int64)
-        offsets = [tensor.storage_offset() * tensor.itemsize if known else 0 for tensor, known in pairs]
-        self.null = np.where(self.spans > 0, np.array(offsets, dtype=np.int64), -1)
-        is_written = np.array(written, dtype=bool)
-        self.written = np.flatnonzero(is_written & (self.spans > 0))
-        self._read = np.flatnonzero(~is_written & (self.spans > 0))
-        self._read_spans = self.spans[self._read]
-        self._written_addresses = b""
-        self.addresses = self._addresses_of(tensors)
-        self.overlapping = self._find_overlapping()
-
-    def follow(self, tensors: Sequence[Tensor]) -> bool:
-        """Take the current addresses. False if a tensor has lost its storage or the overlaps have changed."""
-        addresses = self._addresses_of(tensors)
-        # Bytes, because NumPy's own comparisons take tens of microseconds when their code is out of cache.
-        if addresses.tobytes() == self.addresses.tobytes():
-            return True
-        previous, self.addresses = self.addresses, addresses
-        if np.count_nonzero(addresses == self.null) or self._find_overlapping() != self.overlapping:
-            self.addresses = previous
-            return False
-        return True
-
-    def _addresses_of(self, tensors: Sequence[Tensor]) -> np.ndarray:
-        if self._all_addressable:
-            return np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
-        pairs = zip(tensors, self._addressable, strict=True)
-        return np.array([tensor.data_ptr() if known else 0 for tensor, known in pairs], dtype=np.int64)
-
-    def _find_overlapping(self) -> set[int]:
-        """The slots that share memory with another, where at least one of the two is written."""
-        if not len(self.written):
-            return set()
-        written_addresses = self.addresses[self.written]
-        if written_addresses.tobytes() != self._written_addresses:
-            self._sort_written(written_addresses)
-        starts = self.addresses[self._read]
-        ends = starts + self._read_spans
-        (hits,) = (self._reach[self._starts.searchsorted(ends)] > starts).nonzero()
-        overlapping = set(self._overlapping_written)
-        for hit in hits:
-            overlapping.add(int(self._read[hit]))
-            overlapping.update(self._order[(self._starts < ends[hit]) & (self._ends > starts[hit])].tolist())
-        return overlapping
-
-    def _sort_written(self, addresses: np.ndarray) -> None:
-        self._written_addresses = addresses.tobytes()
-        self._order = self.written[np.argsort(addresses)]
-        self._starts = self.addresses[self._order]
-        self._ends = self._starts + self.spans[self._order]
-        # How far the first so many stretches reach.
-        self._reach = np.maximum.accumulate(np.append(0, self._ends))
-        later, earlier = self._starts[1:] < self._reach[1:-1], self._starts[1:] < self._ends[:-1]
-        self._overlapping_written = self._order[1:][later].tolist() + self._order[:-1][earlier].tolist()
+    for tensor in tensors:
+        if (stream := current_stream(tensor.device)) is not None:
+            tensor.record_stream(stream)

@@ -1,15 +1,15 @@
-"""The back end for every device and layout: the passes, called on tensors. It reads nothing to the host."""
+"""The back end for every device and layout: the stages, called on tensors. It reads nothing to the host."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from longstride.backends import passes
-from longstride.backends.batch import Batch, Entry, Inputs
-from longstride.backends.passes import FACTOR, RATES, SKIP, Pass, Variant
+from longstride.backends.control import FACTOR, RATES, SKIP
+from longstride.backends.protocol import STEP, Bucket, Entry
+from longstride.rule import codecs, stages
+from longstride.rule.stages import KernelSpec, Stage
 
 # Working in pieces bounds the temporaries. On the CPU it also keeps them in cache, and keeps each sum below
 # the size at which torch would share it among threads, which would make its rounding depend on their number.
@@ -24,85 +24,93 @@ class _Numbers:
             setattr(self, name, value)
 
 
-class PortableBatch(Batch):
+class PortableBucket(Bucket):
     backend = "portable"
 
-    def __init__(self, variant: Variant, entries: Sequence[Entry], tensors: Sequence[Tensor]) -> None:
-        super().__init__(variant, entries, tensors)
-        self._dtypes = dict(variant.columns)
-        self._compute_dtype = variant.compute_dtype
-        self.release()
+    def __init__(
+        self, spec: KernelSpec, entries: Sequence[Entry], sizes: Sequence[int], device: torch.device
+    ) -> None:
+        super().__init__(spec, entries, sizes, device)
+        self._codecs = codecs.for_columns(dict(spec.columns))
+        self._compute_dtype = spec.compute_dtype
 
-    def bind(self, tensors: Sequence[Tensor], addresses: np.ndarray) -> None:
-        self._columns = [
-            {name: tensors[slot] for name, slot in entry.slots.items()} for entry in self.entries
-        ]
-        self._counters = [None if entry.counter is None else tensors[entry.counter] for entry in self.entries]
+    def bind(self, tensors: Sequence[Any]) -> None:
+        # By row: the group, the columns and the step counter of each entry that is not idle.
+        self._present = {
+            row: (
+                entry.group,
+                entry.columns(tensors),
+                tensors[entry.slots[STEP]] if STEP in entry.slots else None,
+            )
+            for row, entry in enumerate(self.entries if tensors else ())
+            if not entry.is_idle(tensors)
+        }
 
-    def release(self) -> None:
-        self._columns, self._counters = [], []
+    def grad_squares(self, *, per_entry: bool) -> Tensor:
+        groups = self._groups()
+        sums = {
+            row: self._run(stages.grad_squares, {"grad": columns["grad"]}, _Numbers(**groups[group]))
+            for row, (group, columns, _) in self._present.items()
+        }
+        return self._stacked(sums, 1)[:, 0]
 
-    def grad_squares(self, coefficients: Tensor, *, per_entry: bool) -> Tensor:
-        groups = self._groups(coefficients)
-        return torch.cat(
-            [
-                self._run(passes.grad_squares, {"grad": columns["grad"]}, _Numbers(**groups[entry.group]))
-                for entry, columns in zip(self.entries, self._columns, strict=True)
-            ]
-        )
-
-    def measure(self, inputs: Inputs) -> None:
-        skip = inputs.control[SKIP] != 0 if inputs.may_skip else None
-        for counter in self._counters:
+    def before(self, *, may_skip: bool) -> None:
+        skip = self._buffers.control[SKIP] != 0 if may_skip else None
+        for _, _, counter in self._present.values():
             if counter is not None:
                 counter.add_(1 if skip is None else ~skip)
-        if self.variant.rule.measure is not None:
-            sums = [self._run(passes.measure, columns, c, skip=skip) for columns, c in self._each(inputs)]
-            self.sums.copy_(torch.stack(sums))
+        if self.spec.rule.before is not None:
+            sums = {row: self._run(stages.before, columns, c, skip=skip) for row, columns, c in self._each()}
+            self.sums.copy_(self._stacked(sums, self.sums.size(1)))
 
-    def update(self, inputs: Inputs) -> None:
-        skip = inputs.control[SKIP] != 0 if inputs.may_skip else None
-        for (columns, c), sums in zip(self._each(inputs), self.sums.unbind(), strict=True):
-            self._run(passes.update, columns, c, sums=sums.unbind(), skip=skip)
+    def after(self, *, may_skip: bool) -> None:
+        skip = self._buffers.control[SKIP] != 0 if may_skip else None
+        for row, columns, c in self._each():
+            self._run(stages.after, columns, c, sums=self.sums[row].unbind(), skip=skip)
+
+    def _stacked(self, sums: dict[int, Tensor], count: int) -> Tensor:
+        """The rows' sums, with zeros for the idle ones."""
+        zeros = self.sums.new_zeros(count)
+        return torch.stack([sums.get(row, zeros) for row in range(len(self.entries))])
 
     def _numbers(self, vector: Tensor) -> Sequence[Any]:
         """Python numbers are quicker, but a compiler would bake them into its graph."""
         on_host = self.device.type == "cpu" and not torch.compiler.is_compiling()
         return vector.tolist() if on_host else vector.unbind()
 
-    def _groups(self, coefficients: Tensor) -> dict[int, dict[str, Any]]:
+    def _groups(self) -> dict[int, dict[str, Any]]:
         groups = {}
         for group in sorted({entry.group for entry in self.entries}):
-            row = zip(self.variant.coefficients, self._numbers(coefficients[group]), strict=True)
+            row = zip(self.spec.coefficients, self._numbers(self._buffers.coefficients[group]), strict=False)
             groups[group] = {
                 name: number if known is float else number != 0 if known is bool else known
                 for (name, known), number in row
             }
         return groups
 
-    def _each(self, inputs: Inputs) -> Iterator[tuple[dict[str, Tensor], _Numbers]]:
-        """Each entry's tensors and its `c`."""
-        groups, control = self._groups(inputs.coefficients), self._numbers(inputs.control)
-        for entry, columns, counter in zip(self.entries, self._columns, self._counters, strict=True):
+    def _each(self) -> Iterator[tuple[int, dict[str, Tensor], _Numbers]]:
+        """The row, the tensors and the `c` of each entry that is not idle."""
+        groups, control = self._groups(), self._numbers(self._buffers.control)
+        for row, (group, columns, counter) in self._present.items():
             step = 1.0 if counter is None else self._numbers(counter.to(self.sums.dtype)[None])[0]
-            lr, factor = control[RATES + entry.group], control[FACTOR]
-            yield columns, _Numbers(**groups[entry.group], lr=lr, grad_factor=factor, step=step)
+            lr, factor = control[RATES + group], control[FACTOR]
+            yield row, columns, _Numbers(**groups[group], lr=lr, grad_factor=factor, step=step)
 
     def _run(
         self,
-        run_pass: Pass,
+        stage: Stage,
         columns: dict[str, Tensor],
         c: _Numbers,
         *,
         sums: Sequence[Tensor] = (),
         skip: Tensor | None = None,
     ) -> Any:
-        """Run one pass over one entry, and return the sums of its terms, if it has any."""
+        """Run one stage over one entry, and return the sums of its terms, if it has any."""
         limit = None if torch.compiler.is_compiling() else _PIECE_SIZES.get(self.device.type)
         total = None
         for piece in _pieces(columns, limit):
             loaded = {name: self._widened(tensor) for name, tensor in piece.items()}
-            stores, terms = run_pass(self.variant.rule, self._dtypes, loaded, c, sums)
+            stores, terms = stage(self.spec.rule, self._codecs, loaded, c, sums)
             if terms:
                 partial = torch.stack([term.sum() for term in terms]).to(self.sums.dtype)
                 total = partial if total is None else total + partial

@@ -1,35 +1,46 @@
 """Adam and AdamW, which are one rule."""
 
+from dataclasses import replace
 from typing import Any, Never
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from longstride.backends.rule import Coefficients, Options, Rule, State, Value, at_least
-from longstride.optim import parts
 from longstride.optim.base import FusedOptimizer, LearningRate
-from longstride.optim.options import SHARED, Catalog
+from longstride.rule import formulas
+from longstride.rule.contract import GROUP_RULES, Coefficients, Options, Rule, State, Value
+from longstride.rule.maths import at_least
+from longstride.rule.options import SHARED, Option
 
 
 def coefficients(options: Options) -> Coefficients:
-    return parts.decay_coefficients(options) | parts.moment_coefficients(options)
+    return formulas.decay_coefficients(options) | formulas.moment_coefficients(options)
 
 
 def initial_state(options: Options) -> dict[str, float]:
     return {"exp_avg": 0.0, "exp_avg_sq": 0.0} | ({"max_exp_avg_sq": 0.0} if options["amsgrad"] else {})
 
 
-def update(weight: Value, grad: Value, state: State, c: Any) -> tuple[Value, State]:
-    weight, grad = parts.decay(weight, grad, c)
-    changed = parts.moments(grad, state, c)
+def after(weight: Value, grad: Value, state: State, c: Any) -> tuple[Value, State]:
+    weight, grad = formulas.decay(weight, grad, c)
+    changed = formulas.moments(grad, state, c)
     square = changed["exp_avg_sq"]
     if "max_exp_avg_sq" in state:
         square = changed["max_exp_avg_sq"] = at_least(square, state["max_exp_avg_sq"])
-    return weight - c.lr * parts.adam_direction(changed["exp_avg"], square, c), changed
+    return weight - c.lr * formulas.adam_direction(changed["exp_avg"], square, c), changed
 
 
-RULE = Rule(coefficients, initial_state, update)
-_OFF = SHARED | {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False, "decoupled_weight_decay": False}
+ADAM = Rule(
+    name="Adam",
+    options=SHARED | formulas.MOMENTS | formulas.DECAY | {"amsgrad": Option(False)},
+    dialects={"torch": {}},
+    coefficients=coefficients,
+    state=initial_state,
+    after=after,
+)
+ADAMW = GROUP_RULES["adamw"] = replace(
+    ADAM, name="AdamW", dialects={"torch": {"weight_decay": 1e-2, "decoupled_weight_decay": True}}
+)
 
 
 class Adam(FusedOptimizer):
@@ -71,8 +82,7 @@ class Adam(FusedOptimizer):
         Kingma and Ba, "Adam: A Method for Stochastic Optimization", arXiv 1412.6980.
     """
 
-    _rule = RULE
-    _catalog = Catalog("Adam", _OFF, {"torch": {}})
+    _rule = ADAM
 
     def __init__(
         self,
@@ -139,8 +149,7 @@ class AdamW(FusedOptimizer):
         Loshchilov and Hutter, "Decoupled Weight Decay Regularization", arXiv 1711.05101.
     """
 
-    _rule = RULE
-    _catalog = Catalog("AdamW", _OFF, {"torch": {"weight_decay": 1e-2, "decoupled_weight_decay": True}})
+    _rule = ADAMW
 
     def __init__(
         self,

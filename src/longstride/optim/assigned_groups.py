@@ -8,14 +8,15 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from longstride.optim import new_group
-from longstride.optim.clock import APPLIED, SKIPPED, Clock, Schedule
-from longstride.optim.settings import Group
+from longstride.rule.contract import Group
+from longstride.step.counts import APPLIED, SKIPPED, counts_in
+from longstride.step.rates import Schedule
+from longstride.step.stepper import Stepper
 
 
 def adopt(
     groups: Sequence[Group],
-    known: Sequence[Group],
-    clock: Clock,
+    stepper: Stepper,
     resolve: Callable[[Any, Sequence[Group]], Group],
     default_schedule: Schedule | None,
     earlier_schedules: WeakIdKeyDictionary,
@@ -26,18 +27,18 @@ def adopt(
 
     Args:
         groups: What `param_groups` holds now.
-        known: What it held before, which is what the clock's schedules belong to.
-        clock: The optimizer's.
+        stepper: The optimizer's. Its counter has the groups that `param_groups` held before.
         resolve: From a group and the groups that it must agree with, to a checked and completed copy.
         default_schedule: The one that the optimizer was built with.
         earlier_schedules: By parameter, the schedule that it last followed, for a group that leaves and returns.
     """
-    schedules = dict(zip(map(id, known), clock.schedules, strict=True))
+    counter, known = stepper.counter, stepper.counter.groups
+    schedules = dict(zip(map(id, known), counter.rates.schedules, strict=True))
     former_groups = {id(param): group for group in known for param in group["params"]}
     accepted = [group for group in groups if id(group) in schedules]
     # Where all the groups have been replaced by saved ones, the saved counts replace ours.
     saved = [group for group in groups if isinstance(group, dict) and group.keys() >= {APPLIED, SKIPPED}]
-    counts = clock.counts(known if accepted or not saved else saved)
+    counts = counter.read() if accepted or not saved else counts_in(saved[0])
 
     completed = []
     for index, given in enumerate(groups):
@@ -57,14 +58,14 @@ def adopt(
         accepted.append(group)
         completed.append((given, group))
 
-    clock.host_leads(known, because="param_groups has been changed")
+    stepper.leave_device(because="param_groups has been changed")
     for group in known:
         for param in group["params"]:
             earlier_schedules[param] = schedules[id(group)]
     for given, group in completed:
         given.pop("backend", None)
         dict.update(given, group)
-    clock.regroup(groups, [schedules[id(group)] for group in groups], counts)
+    counter.regroup(groups, [schedules[id(group)] for group in groups], counts)
 
 
 def _inherited_schedule(

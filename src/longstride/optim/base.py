@@ -11,38 +11,36 @@ from torch.optim.optimizer import ParamsT
 from torch.utils.weak import WeakIdKeyDictionary
 
 from longstride import _torch
-from longstride.backends.choice import Chooser
-from longstride.backends.rule import Options, Rule
-from longstride.optim import assigned_groups, checkpoint, new_group, options, stats
-from longstride.optim.clock import APPLIED, SKIPPED, Clock, Schedule
-from longstride.optim.options import Catalog
-from longstride.optim.roster import keys_of
-from longstride.optim.settings import Group, SettingsReader
-from longstride.optim.stepper import Stepper
+from longstride.backends.control import NORM, Signals
+from longstride.optim import assigned_groups, loading, new_group, options, stats
+from longstride.rule.contract import Group, Options, Rule
+from longstride.rule.options import switch
+from longstride.step.counts import APPLIED, SKIPPED
+from longstride.step.gather import keys_of
+from longstride.step.plan import Deferred
+from longstride.step.rates import Schedule
+from longstride.step.settings import SettingsReader
+from longstride.step.stepper import Stepper
 
 LearningRate = float | Tensor | Schedule
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """A subclass names its rule and its options, and hands its constructor's `locals()` to this one."""
+    """A subclass names its rule, and hands its constructor's `locals()` to this one."""
 
     _rule: ClassVar[Rule]
-    _catalog: ClassVar[Catalog]
-    _known_groups: list[Group]
-    """The groups that have been checked, and that the clock's schedules belong to."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         given = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
         given |= given.pop("unknown", {})
         params: ParamsT = given.pop("params")
         lr, dialect = given.pop("lr"), given.pop("dialect")
-        self._start(
-            given.pop("backend"), options.checked("fused_grad_scaler", given.pop("fused_grad_scaler")), []
-        )
+        fused_grad_scaler = switch("fused_grad_scaler", given.pop("fused_grad_scaler"))
+        self._start(Stepper(self._rule, given.pop("backend")), fused_grad_scaler)
         hints = {name: given.pop(name) for name in options.HINTS if name in given and name in arguments}
-        defaults = self._catalog.resolve(dialect, given)
+        defaults = options.resolve(self._rule, dialect, given)
         schedule = new_group.as_schedule(lr)
-        lr = options.stored("lr", lr) if schedule is None else new_group.FirstRate(schedule)
+        lr = options.stored(self._rule, "lr", lr) if schedule is None else new_group.FirstRate(schedule)
         defaults = {"lr": lr, **defaults, **hints, "dialect": dialect}
         if defaults["max_grad_norm"] is not None and _torch.built_by_zero_redundancy():
             raise ValueError(
@@ -60,13 +58,23 @@ class FusedOptimizer(torch.optim.Optimizer):
     @property
     def backend(self) -> str:
         """The back end that was asked for."""
-        return self._stepper.chooser.requested
+        return self._stepper.selector.requested
 
     @property
     def backends_used(self) -> tuple[str, ...]:
         """The back ends that ran the last step."""
-        batches = self._stepper.last.roster.plan.batches if self._stepper.last else ()
-        return tuple(sorted({batch.backend for batch in batches}))
+        buckets = self._stepper.last.tensors.plan.buckets if self._stepper.last else ()
+        return tuple(sorted({bucket.backend for bucket in buckets}))
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The norm of all the gradients that the last step's `max_grad_norm` saw, before it clipped them.
+
+        It is a new float32 tensor on the device, and getting it does not wait. It is None if the last step had
+        no `max_grad_norm`; with `float("inf")` a step measures the norm and never clips.
+        """
+        vector = self._stepper.clipped_by
+        return None if vector is None else vector[NORM].to(torch.float32, copy=True)
 
     @property
     def applied_updates(self) -> int:
@@ -84,29 +92,30 @@ class FusedOptimizer(torch.optim.Optimizer):
         Each value is a named tuple `(weight_norm, update_norm, trust_ratio)`, with None for what was not
         measured. The update's norm is the one that the trust ratio divides by. This waits for the device.
         """
-        return stats.collect(self._rule, keys_of(self.param_groups), self._stepper.last)
+        return stats.collect(keys_of(self.param_groups), self._stepper.last)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, which may set any option but `dialect`, `backend` and `max_grad_norm`.
 
-        Its `lr` may be a schedule of its own, and its `lr_scale` multiplies a schedule.
+        Its `lr` may be a schedule of its own, and its `lr_scale` multiplies a schedule. With `"rule": "adamw"`
+        it takes AdamW's steps and AdamW's options, whatever this optimizer is.
         """
         groups = self._groups()
-        applied, skipped = self._clock.counts(groups)
+        applied, skipped = self._counter.read()
         group = self._resolved(param_group, groups)
         schedule = new_group.schedule_of(group, new_group.as_schedule(self.defaults["lr"]))
         group["lr"] = new_group.first_rate(schedule or group["lr"], applied, group, groups)
         # torch's checks of the parameters, which append the group if it passes.
         super().add_param_group(group)
         groups.pop()
-        self._clock.host_leads(groups, because="A parameter group has been added")
+        self._stepper.leave_device(because="A parameter group has been added")
         # As in torch, the caller's own dict becomes the group.
         param_group.clear()
         param_group.update(group)
         groups.append(param_group)
-        self._known_groups.append(param_group)
-        self._clock.schedules.append(schedule)
-        self._clock.publish(groups, applied, skipped, first=len(groups) - 1)
+        self._counter.groups.append(param_group)
+        self._counter.rates.schedules.append(schedule)
+        self._counter.publish(applied, skipped, first=len(groups) - 1)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -125,25 +134,24 @@ class FusedOptimizer(torch.optim.Optimizer):
                 loss = closure()
         with torch.no_grad():
             if torch.compiler.is_compiling():
-                for traceable in self._stepper.step_outside_graph(self, defer=True):
+                for traceable in self._step_outside_graph(defer=True):
                     traceable()
             else:
-                self._stepper.step(self)
+                self._step()
         return loss
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, as tensors and plain values. Of a schedule it holds only the position."""
         self._groups()
-        if message := self._clock.dropped_message():
+        if message := self._counter.dropped_message():
             warnings.warn(message, stacklevel=2)
 
         def make_plain(_: Any, saved: dict[str, Any]) -> None:
-            for group, plain in zip(
-                saved["param_groups"], self._clock.plain_values(self.param_groups), strict=True
-            ):
+            self._groups()  # A hook may have changed them.
+            for group, plain in zip(saved["param_groups"], self._counter.plain_values(), strict=True):
                 group.update(plain)
-                group.update(checkpoint.identity(self._catalog, group))
-                group.update(checkpoint.plain_options(self._catalog, group))
+                group.update(loading.identity(self._rule, group))
+                group.update(loading.plain_options(self._rule, group))
                 group.pop("backend", None)
 
         with self.register_state_dict_post_hook(make_plain, prepend=True):
@@ -161,23 +169,26 @@ class FusedOptimizer(torch.optim.Optimizer):
         # torch would cast the state to the parameters' dtype, so the state goes round it, after the user's
         # hooks have seen the dict and before they see the result.
         def translate(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, loaded = checkpoint.read(saved, self._catalog, self._rule, self._groups(), self._clock)
-            self._new_reader().read(groups)
+            live = self._groups()
+            groups, loaded = loading.read(
+                saved, self._rule, live, has_schedule=any(self._counter.rates.schedules)
+            )
+            SettingsReader(self._rule).read(groups)
             state.update(loaded)
-            self._clock.host_leads(self.param_groups, because="A state has been loaded")
+            self._stepper.leave_device(because="A state has been loaded")
             rates.extend(group["lr"] for group in self.param_groups)
             return {"state": {}, "param_groups": groups}
 
         def install(_: Any) -> None:
             self.state.update(state)
-            self._known_groups = list(self.param_groups)
+            self._counter.groups = list(self.param_groups)
             for group, rate in zip(self.param_groups, rates, strict=True):
                 if isinstance(rate, Tensor):
                     # Whoever holds the tensor, such as a compiled step, goes on seeing the rate.
                     group["lr"] = rate.fill_(float(group["lr"]))
             first = self.param_groups[0]
             self.defaults |= {name: first[name] for name in new_group.WHOLE}
-            self._clock.publish(self.param_groups, first[APPLIED], first[SKIPPED])
+            self._counter.publish(first[APPLIED], first[SKIPPED])
 
         with (
             self.register_load_state_dict_pre_hook(translate),
@@ -187,7 +198,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        plain = self._clock.plain_values(self._groups())
+        self._groups()
+        plain = self._counter.plain_values()
         groups = [
             group | values if values else group
             for group, values in zip(self.param_groups, plain, strict=True)
@@ -200,7 +212,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 "backend": self.backend,
                 "fused_grad_scaler": self._fused_grad_scaler,
                 "default_schedule": default_schedule,
-                "schedules": self._clock.schedules,
+                "schedules": self._counter.rates.schedules,
             },
         }
 
@@ -208,54 +220,54 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__setstate__({key: value for key, value in state.items() if key != "longstride"})
         # torch's load_state_dict comes through here as well, with only the state and the groups.
         if ours := state.get("longstride"):
-            self._start(ours["backend"], ours["fused_grad_scaler"], ours["schedules"])
-            self._known_groups = list(self.param_groups)
+            stepper = Stepper(self._rule, ours["backend"], self.param_groups, ours["schedules"])
+            self._start(stepper, ours["fused_grad_scaler"])
             if ours["default_schedule"] is not None:
                 self.defaults["lr"] = new_group.FirstRate(ours["default_schedule"])
-            # An option that did not exist when the pickle was made takes its dialect's value.
             for group in (self.defaults, *self.param_groups):
-                for name, value in self._catalog.resolve(group["dialect"], {}).items():
-                    group.setdefault(name, value)
+                group.update(options.completed(self._rule, group))
         self._stepper.forget()
 
-    @staticmethod
-    def _check_together(group: Options) -> None:
-        """Raise if options that are each valid do not go together."""
+    def _step(self, *, defer: bool = False) -> Deferred:
+        if not (groups := self._groups()):
+            return []
+        # GradScaler sets these two for the length of the call. The flag is the integer 0 without gradients.
+        found_inf, grad_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        signals = Signals(found_inf if isinstance(found_inf, Tensor) else None, grad_scale)
+        return self._stepper.step(groups, self.state, signals, defer=defer)
+
+    _step_outside_graph = _torch.opaque(_step)
 
     def _check_new_group(self, group: Options) -> None:
         """Raise for what is a mistake in a new group, though a scheduler may bring it about later."""
 
     def _groups(self) -> list[Group]:
         """`param_groups`, after taking in any groups that were assigned, added or removed directly."""
-        groups, known = self.param_groups, self._known_groups
+        groups, known = self.param_groups, self._counter.groups
         if len(groups) != len(known) or not all(map(is_, groups, known)):
             default_schedule = new_group.as_schedule(self.defaults["lr"])
             assigned_groups.adopt(
-                groups, known, self._clock, self._resolved, default_schedule, self._earlier_schedules
+                groups, self._stepper, self._resolved, default_schedule, self._earlier_schedules
             )
-            self._known_groups = list(groups)
         return groups
 
     def _resolved(self, given: Any, others: Sequence[Group]) -> Group:
-        group = new_group.resolved(given, self._catalog, self.defaults, others, self.backend)
-        self._check_together(group)
-        self._check_new_group(group)
+        group = new_group.resolved(given, self._rule, self.defaults, others, self.backend)
+        if self._rule.of(group) is self._rule:
+            self._check_new_group(group)
         return group
 
     def _schedule_of(self, group_index: int) -> Schedule | None:
         self._groups()
-        return self._clock.schedules[group_index]
+        return self._counter.rates.schedules[group_index]
 
     def _counts(self) -> tuple[int, int]:
-        if message := self._clock.dropped_message():
+        if message := self._counter.dropped_message():
             raise RuntimeError(message)
-        return self._clock.counts(self._groups())
+        self._groups()
+        return self._counter.read()
 
-    def _start(self, backend: str, fused_grad_scaler: bool, schedules: Sequence[Schedule | None]) -> None:
-        self._clock, self._fused_grad_scaler = Clock(schedules), fused_grad_scaler
-        self._known_groups, self._earlier_schedules = [], WeakIdKeyDictionary()
-        self._stepper = Stepper(self._rule, self._new_reader(), Chooser(backend), self._clock)
+    def _start(self, stepper: Stepper, fused_grad_scaler: bool) -> None:
+        self._stepper, self._counter, self._fused_grad_scaler = stepper, stepper.counter, fused_grad_scaler
+        self._earlier_schedules = WeakIdKeyDictionary()
         _torch.use_fused_scaler_protocol(self, fused_grad_scaler)
-
-    def _new_reader(self) -> SettingsReader:
-        return SettingsReader(self._rule, self._catalog.off, self._check_together)

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from longstride.optim.options import Catalog
-from longstride.optim.settings import Group
+from longstride.rule.contract import Group, Rule
 
 
 class _Source(NamedTuple):
@@ -71,7 +70,7 @@ _LACKING = ("caution", "corrected_weight_decay", "differentiable", "lookahead_k"
 _MEANINGLESS = ("caution", "corrected_weight_decay", "max_lr_snapshot")
 
 
-def translate(saved: Sequence[Group], catalog: Catalog, live: Sequence[Group]) -> list[Group]:
+def translate(saved: Sequence[Group], rule: Rule, live: Sequence[Group]) -> list[Group]:
     """The saved groups with our names, and with what they leave unsaid taken from their own dialect."""
     matching = [source for source in _SOURCES if all(map(source.matches, saved))]
     if len(matching) != 1:
@@ -82,21 +81,21 @@ def translate(saved: Sequence[Group], catalog: Catalog, live: Sequence[Group]) -
             f"Besides longstride's own, these can be loaded: {known}."
         )
     (source,) = matching
-    if catalog.name not in source.ours:
+    if rule.name not in source.ours:
         raise ValueError(
-            f"This state is from {source.name}, so it cannot be loaded into ls.{catalog.name}. "
+            f"This state is from {source.name}, so it cannot be loaded into ls.{rule.name}. "
             f"Load it into {' or '.join(f'ls.{name}' for name in source.ours)}."
         )
-    return [_translated(group, source, catalog, ours) for group, ours in zip(saved, live, strict=True)]
+    return [_translated(group, source, rule, ours) for group, ours in zip(saved, live, strict=True)]
 
 
-def _translated(saved: Group, source: _Source, catalog: Catalog, live: Group) -> Group:
+def _translated(saved: Group, source: _Source, rule: Rule, live: Group) -> Group:
     for option in _LACKING:
         if saved.get(option):
             raise ValueError(
                 f"This state from {source.name} uses {option}={saved[option]!r}, which longstride lacks."
             )
-    group = catalog.resolve(source.dialect, {})
+    group = rule.defaults(source.dialect)
     if source.dialect == live["dialect"] == "apex":
         # apex does not save use_nvlamb and adam_w_mode. Whoever names its dialect has said what they were.
         group |= {name: live[name] for name in ("always_adapt", "decay_in_grad")}
@@ -107,8 +106,8 @@ def _translated(saved: Group, source: _Source, catalog: Catalog, live: Group) ->
     for key, value in saved.items():
         name = _RENAMED.get(key, key)
         # Other keys are the user's. One that bears the name of an option of ours had no effect on that run.
-        if key in its_options or (name not in catalog.off and key not in _MEANINGLESS):
+        if key in its_options or (name not in rule.options and key not in _MEANINGLESS):
             group[name] = value
-    if catalog.name == "AdamW" and group["weight_decay"] and not group["decoupled_weight_decay"]:
+    if rule.name == "AdamW" and group["weight_decay"] and not group["decoupled_weight_decay"]:
         raise ValueError("This state is from torch's Adam, whose decay is not AdamW's. Load it into ls.Adam.")
     return group | {"dialect": source.dialect}

@@ -1,33 +1,25 @@
 """LAMB."""
 
 import math
+from dataclasses import replace
 from typing import Any, Never
 
 from torch.optim.optimizer import ParamsT
 
-from longstride.backends.rule import (
-    HANDED,
-    Coefficients,
-    Options,
-    Rule,
-    State,
-    Value,
-    at_least,
-    at_most,
-    sqrt,
-    where,
-)
-from longstride.optim import parts
 from longstride.optim.base import FusedOptimizer, LearningRate
-from longstride.optim.options import SHARED, UNSET, Catalog
+from longstride.optim.options import UNSET
+from longstride.rule import formulas
+from longstride.rule.contract import SCRATCH, Coefficients, Options, Rule, State, Value
+from longstride.rule.maths import at_least, at_most, sqrt, where
+from longstride.rule.options import LIMIT, NOT_NEGATIVE, SHARED, Option
 
 
 def coefficients(options: Options) -> Coefficients:
     return {
-        **parts.decay_coefficients(options),
-        **parts.moment_coefficients(options),
+        **formulas.decay_coefficients(options),
+        **formulas.moment_coefficients(options),
         "decays_first": options["decoupled_weight_decay"] or options["decay_in_grad"],
-        "adapted": parts.is_adapted(options),
+        "adapted": formulas.is_adapted(options),
         "min_weight_norm": options["min_weight_norm"] or 0.0,
         "max_weight_norm": options["max_weight_norm"] or math.inf,
         "max_ratio": 1.0 if options["trust_clip"] else math.inf,
@@ -39,37 +31,44 @@ def initial_state(options: Options) -> dict[str, float]:
 
 
 def direction(weight: Value, state: State, c: Any) -> Value:
-    adam = parts.adam_direction(state["exp_avg"], state["exp_avg_sq"], c)
+    adam = formulas.adam_direction(state["exp_avg"], state["exp_avg_sq"], c)
     return adam + where(c.decays_first, 0.0, c.weight_decay) * weight
 
 
-def measure(weight: Value, grad: Value, state: State, c: Any) -> tuple[tuple[Value, Value], State]:
-    weight, decayed_grad = parts.decay(weight, grad, c)
-    changed = parts.moments(where(c.decays_first, decayed_grad, grad), state, c)
+def before(weight: Value, grad: Value, state: State, c: Any) -> tuple[tuple[Value, Value], State]:
+    weight, decayed_grad = formulas.decay(weight, grad, c)
+    changed = formulas.moments(where(c.decays_first, decayed_grad, grad), state, c)
     move = direction(weight, changed, c)
-    return (weight * weight, move * move), changed | {HANDED: move}
+    return (weight * weight, move * move), changed | {SCRATCH: move}
 
 
-def trust(weight_sq: Value, update_sq: Value, c: Any) -> tuple[Value]:
+def across(weight_sq: Value, update_sq: Value, c: Any) -> tuple[Value]:
     weight_norm = at_most(at_least(sqrt(weight_sq), c.min_weight_norm), c.max_weight_norm)
     update_norm = sqrt(update_sq)
     ratio = where((weight_norm == 0) | (update_norm == 0), 1.0, weight_norm / update_norm)
     return (where(c.adapted, at_most(ratio, c.max_ratio), 1.0),)
 
 
-def update(weight: Value, grad: Value, state: State, c: Any, ratio: Value) -> tuple[Value, State]:
-    weight, _ = parts.decay(weight, grad, c)
-    move = state[HANDED] if HANDED in state else direction(weight, state, c)
+def after(weight: Value, grad: Value, state: State, c: Any, ratio: Value) -> tuple[Value, State]:
+    weight, _ = formulas.decay(weight, grad, c)
+    move = state[SCRATCH] if SCRATCH in state else direction(weight, state, c)
     return weight - (c.lr * ratio) * move, {}
 
 
-_OFF = {
-    **SHARED,
-    **dict.fromkeys(("adapt", "bias_correction", "grad_averaging"), True),
-    **dict.fromkeys(("always_adapt", "trust_clip", "decoupled_weight_decay", "decay_in_grad"), False),
-    **dict.fromkeys(("min_weight_norm", "max_weight_norm")),
-    "betas": (0.9, 0.999),
-    "eps": 1e-6,
+def check(options: Options) -> None:
+    low, high = options["min_weight_norm"], options["max_weight_norm"]
+    if low is not None and high is not None and low > high:
+        raise ValueError(f"min_weight_norm ({low}) is above max_weight_norm ({high}).")
+
+
+_OPTIONS = {
+    **(SHARED | formulas.MOMENTS | formulas.DECAY | formulas.TRUST),
+    "eps": Option(1e-6, NOT_NEGATIVE),
+    "bias_correction": Option(True),
+    "grad_averaging": Option(True),
+    "decay_in_grad": Option(False),
+    "min_weight_norm": Option(None, replace(NOT_NEGATIVE, may_be_none=True)),
+    "max_weight_norm": Option(None, LIMIT),
 }
 _NVIDIA = {"weight_decay": 0.01, "max_grad_norm": 1.0}
 _DIALECTS: dict[str, dict[str, Any]] = {
@@ -80,6 +79,17 @@ _DIALECTS: dict[str, dict[str, Any]] = {
     "mlperf": _NVIDIA | {"always_adapt": True},
     "keras": {"eps": 1e-7, "always_adapt": True, "decoupled_weight_decay": True},
 }
+RULE = Rule(
+    name="LAMB",
+    options=_OPTIONS,
+    dialects=_DIALECTS,
+    check=check,
+    coefficients=coefficients,
+    state=initial_state,
+    before=before,
+    across=across,
+    after=after,
+)
 
 
 class LAMB(FusedOptimizer):
@@ -128,8 +138,7 @@ class LAMB(FusedOptimizer):
         You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes", arXiv 1904.00962.
     """
 
-    _rule = Rule(coefficients, initial_state, update, measure, trust)
-    _catalog = Catalog("LAMB", _OFF, _DIALECTS)
+    _rule = RULE
 
     def __init__(
         self,
@@ -158,9 +167,3 @@ class LAMB(FusedOptimizer):
         **unknown: Never,
     ) -> None:
         super().__init__(locals())
-
-    @staticmethod
-    def _check_together(group: Options) -> None:
-        low, high = group["min_weight_norm"], group["max_weight_norm"]
-        if low is not None and high is not None and low > high:
-            raise ValueError(f"min_weight_norm ({low}) is above max_weight_norm ({high}).")

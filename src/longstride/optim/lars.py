@@ -1,28 +1,32 @@
 """LARS and LARC, which are one rule."""
 
+import math
+from dataclasses import replace
 from typing import Any, Never
 
 from torch.optim.optimizer import ParamsT
 
-from longstride.backends.rule import Coefficients, Options, Rule, State, Value, sqrt, where
-from longstride.optim import parts
 from longstride.optim.base import FusedOptimizer, LearningRate
-from longstride.optim.options import SHARED, UNSET, Catalog
+from longstride.optim.options import UNSET
+from longstride.rule import formulas
+from longstride.rule.contract import Coefficients, Options, Rule, State, Value
+from longstride.rule.maths import sqrt, where
+from longstride.rule.options import NOT_NEGATIVE, SHARED, Option, Range
 
 _SWITCHES = ("trust_clip", "decay_in_norm", "skip_zero_norm")
 
 
 def coefficients(options: Options) -> Coefficients:
     own = {name: options[name] for name in ("weight_decay", "trust_coefficient", "eps", *_SWITCHES)}
-    return {**own, "adapted": parts.is_adapted(options), **parts.momentum_coefficients(options)}
+    return {**own, "adapted": formulas.is_adapted(options), **formulas.momentum_coefficients(options)}
 
 
-def measure(weight: Value, grad: Value, state: State, c: Any) -> tuple[tuple[Value, Value], State]:
+def before(weight: Value, grad: Value, state: State, c: Any) -> tuple[tuple[Value, Value], State]:
     grad = grad + where(c.decay_in_norm, c.weight_decay, 0.0) * weight
     return (weight * weight, grad * grad), {}
 
 
-def trust(weight_sq: Value, grad_sq: Value, c: Any) -> tuple[Value, Value]:
+def across(weight_sq: Value, grad_sq: Value, c: Any) -> tuple[Value, Value]:
     """The trust ratio, and the weight decay that goes with it."""
     weight_norm, grad_norm = sqrt(weight_sq), sqrt(grad_sq)
     degenerate = (weight_norm == 0) | (grad_norm == 0)
@@ -33,22 +37,20 @@ def trust(weight_sq: Value, grad_sq: Value, c: Any) -> tuple[Value, Value]:
     return where(c.adapted, where(bare, 1.0, ratio), 1.0), where(bare, 0.0, c.weight_decay)
 
 
-def update(
+def after(
     weight: Value, grad: Value, state: State, c: Any, ratio: Value, decay: Value
 ) -> tuple[Value, State]:
-    return parts.descend(weight, grad + decay * weight, state, c, ratio)
+    return formulas.descend(weight, grad + decay * weight, state, c, ratio)
 
 
-RULE = Rule(coefficients, parts.momentum_state, update, measure, trust, measures_unclamped=True)
-
-_OFF = {
-    **SHARED,
-    **parts.MOMENTUM_VARIANTS_OFF,
-    **dict.fromkeys(_SWITCHES, False),
-    "trust_coefficient": 0.001,
-    "eps": 0.0,
-    "adapt": True,
-    "always_adapt": False,
+_OPTIONS = {
+    **(SHARED | formulas.MOMENTUM_VARIANTS | formulas.TRUST),
+    "trust_coefficient": Option(
+        0.001, Range("a finite, positive number", lambda value: 0 < value < math.inf)
+    ),
+    "eps": Option(0.0, NOT_NEGATIVE),
+    "decay_in_norm": Option(False),
+    "skip_zero_norm": Option(False),
 }
 _UNSCALED_MOMENTUM = {"always_adapt": True, "lr_in_momentum": True}
 _LARS_DIALECTS: dict[str, dict[str, Any]] = {
@@ -69,6 +71,17 @@ _LARC_DIALECTS: dict[str, dict[str, Any]] = {
     },
     "timm": {"eps": 1e-8, "trust_clip": True},
 }
+RULE = Rule(
+    name="LARS",
+    options=_OPTIONS,
+    dialects=_LARS_DIALECTS,
+    coefficients=coefficients,
+    state=formulas.momentum_state,
+    before=before,
+    across=across,
+    after=after,
+    measures_unclamped=True,
+)
 
 
 class LARS(FusedOptimizer):
@@ -116,7 +129,6 @@ class LARS(FusedOptimizer):
     """
 
     _rule = RULE
-    _catalog = Catalog("LARS", _OFF, _LARS_DIALECTS)
 
     def __init__(
         self,
@@ -193,8 +205,7 @@ class LARC(FusedOptimizer):
         clipping of NVIDIA's apex.
     """
 
-    _rule = RULE
-    _catalog = Catalog("LARC", _OFF, _LARC_DIALECTS)
+    _rule = replace(RULE, name="LARC", dialects=_LARC_DIALECTS)
 
     def __init__(
         self,

@@ -6,11 +6,11 @@ from typing import Any, Self
 from torch import Tensor
 
 from longstride._values import as_number
-from longstride.backends.control import rate_or_nan
-from longstride.optim import checkpoint, options
-from longstride.optim.clock import APPLIED, Schedule, rate_scale, scheduled_rate
-from longstride.optim.options import Catalog
-from longstride.optim.settings import Group
+from longstride.optim import loading, options
+from longstride.rule.contract import Group, Rule
+from longstride.rule.options import SHARED
+from longstride.step.counts import APPLIED
+from longstride.step.rates import Schedule, rate_or_nan, rate_scale, scheduled_rate
 
 WHOLE = ("dialect", "max_grad_norm")
 """The options that every group holds, and on which all groups must agree."""
@@ -25,7 +25,7 @@ class FirstRate(float):
     schedule: Schedule
 
     def __new__(cls, schedule: Schedule) -> Self:
-        rate = super().__new__(cls, scheduled_rate(schedule, 0, {}))
+        rate = super().__new__(cls, scheduled_rate(schedule, 0))
         rate.schedule = schedule
         return rate
 
@@ -41,14 +41,14 @@ def as_schedule(lr: Any) -> Schedule | None:
     return lr.schedule if isinstance(lr, FirstRate) else lr if callable(lr) else None
 
 
-def resolved(given: Any, catalog: Catalog, defaults: Group, others: Sequence[Group], backend: str) -> Group:
+def resolved(given: Any, rule: Rule, defaults: Group, others: Sequence[Group], backend: str) -> Group:
     """`given`, with every option checked and filled in. Its `lr` is left to `first_rate`."""
     if not isinstance(given, dict):
         raise TypeError(f"A parameter group must be a dict, not {type(given).__name__}.")
     if "params" not in given:
         raise ValueError(f"A parameter group needs the key 'params', but has only {list(given)}.")
     # The first group brings these along if it comes from another optimizer of this class.
-    brings_whole = checkpoint.is_marked(given) and checkpoint.optimizer_name(given) == catalog.name
+    brings_whole = loading.is_marked(given) and loading.optimizer_name(given) == rule.name
     first = others[0] if others else defaults | given if brings_whole else defaults
     whole = {name: first[name] for name in WHOLE}
     for name, value in (whole | {"backend": backend}).items():
@@ -56,17 +56,23 @@ def resolved(given: Any, catalog: Catalog, defaults: Group, others: Sequence[Gro
             raise ValueError(
                 f"{name} belongs to the whole optimizer: a group cannot set it to {given[name]!r}."
             )
-    catalog.warn_of_misnamed(given, whole["dialect"])
+    options.warn_of_misnamed(rule, given, whole["dialect"])
     group = defaults | given | whole
-    if checkpoint.is_marked(given) and checkpoint.SPARE_NAME not in given:
-        del group[
-            "optimizer"
-        ]  # It names the optimizer of ours that the group comes from, and is no key of the user's.
-    group |= checkpoint.identity(catalog, group)
+    if (own := rule.of(given)) is not rule:
+        # Of the optimizer's options, only those that all rules share mean the same to another rule.
+        unshared = {
+            name: value for name, value in own.defaults(whole["dialect"]).items() if name not in SHARED
+        }
+        group = defaults | unshared | given | whole
+    if loading.is_marked(given) and loading.SPARE_NAME not in given:
+        # It names the optimizer of ours that the group comes from, and is no key of the user's.
+        del group["optimizer"]
+    group |= loading.identity(rule, group)
     group.pop("backend", None)
     if group.get("differentiable"):
         raise ValueError("differentiable=True is not supported: autograd cannot see into a fused step.")
-    group |= {name: options.stored(name, group[name]) for name in group.keys() & {*catalog.off, "lr_scale"}}
+    group |= {name: options.stored(own, name, group[name]) for name in options.names_in(own, group) - {"lr"}}
+    own.check(group)
     # torch has its own checks for these two.
     if not isinstance(group["params"], Tensor | set):
         group["params"] = list(group["params"])
@@ -91,8 +97,8 @@ def schedule_of(group: Group, likely: Schedule | None) -> Schedule | None:
 def first_rate(lr: Any, update: int, group: Group, others: Sequence[Group]) -> float | Tensor:
     """What a group that joins at `update` holds as its `lr`."""
     if callable(lr):
-        return scheduled_rate(lr, update, group)
+        return scheduled_rate(lr, update) * rate_scale(group)
     if isinstance(lr, Tensor) and any(lr is other["lr"] for other in others):
         # Shared, one group's scheduler would overwrite the other's rate.
         lr = lr.clone()
-    return options.stored("lr", lr)
+    return options.RATE_OPTIONS["lr"].stored("lr", lr)

@@ -4,10 +4,12 @@ from typing import Any, Never
 
 from torch.optim.optimizer import ParamsT
 
-from longstride.backends.rule import Coefficients, Options, Rule, State, Value, sqrt, where
-from longstride.optim import parts
 from longstride.optim.base import FusedOptimizer, LearningRate
-from longstride.optim.options import SHARED, UNSET, Catalog, TorchDefault
+from longstride.optim.options import UNSET, TorchDefault
+from longstride.rule import formulas
+from longstride.rule.contract import Coefficients, Options, Rule, State, Value
+from longstride.rule.maths import sqrt, where
+from longstride.rule.options import FRACTION, NOT_NEGATIVE, SHARED, Option
 
 
 def coefficients(options: Options) -> Coefficients:
@@ -17,37 +19,35 @@ def coefficients(options: Options) -> Coefficients:
         "eps": options["eps"],
         "no_eps": options["eps"] == 0,
         "eps_in_sqrt": options["eps_in_sqrt"],
-        **parts.decay_coefficients(options),
-        **parts.momentum_coefficients(options),
+        **formulas.decay_coefficients(options),
+        **formulas.momentum_coefficients(options),
     }
 
 
 def initial_state(options: Options) -> dict[str, float]:
     centered = {"grad_avg": 0.0} if options["centered"] else {}
-    return {"square_avg": options["initial_accumulator"], **parts.momentum_state(options), **centered}
+    return {"square_avg": options["initial_accumulator"], **formulas.momentum_state(options), **centered}
 
 
-def update(weight: Value, grad: Value, state: State, c: Any) -> tuple[Value, State]:
-    weight, grad = parts.decay(weight, grad, c)
+def after(weight: Value, grad: Value, state: State, c: Any) -> tuple[Value, State]:
+    weight, grad = formulas.decay(weight, grad, c)
     changed = {"square_avg": c.alpha * state["square_avg"] + c.share * grad * grad}
     variance = changed["square_avg"]
     if "grad_avg" in state:
         mean = changed["grad_avg"] = c.alpha * state["grad_avg"] + c.share * grad
         variance = variance - mean * mean
     deviation = sqrt(variance + where(c.eps_in_sqrt, c.eps, 0.0)) + where(c.eps_in_sqrt, 0.0, c.eps)
-    weight, buffer = parts.descend(weight, parts.divide(grad, deviation, c), state, c)
+    weight, buffer = formulas.descend(weight, formulas.divide(grad, deviation, c), state, c)
     return weight, {**changed, **buffer}
 
 
-_OFF = {
-    **SHARED,
-    **parts.MOMENTUM_VARIANTS_OFF,
-    "alpha": 0.99,
-    "eps": 1e-8,
-    "centered": False,
-    "eps_in_sqrt": False,
-    "initial_accumulator": 0.0,
-    "decoupled_weight_decay": False,
+_OPTIONS = {
+    **(SHARED | formulas.MOMENTUM_VARIANTS | formulas.DECAY),
+    "alpha": Option(0.99, FRACTION),
+    "eps": Option(1e-8, NOT_NEGATIVE),
+    "centered": Option(False),
+    "eps_in_sqrt": Option(False),
+    "initial_accumulator": Option(0.0, NOT_NEGATIVE),
 }
 _GOOGLE = {"alpha": 0.9, "eps_in_sqrt": True, "lr_in_momentum": True}
 _TENSORFLOW = _GOOGLE | {"eps": 1e-10, "initial_accumulator": 1.0}
@@ -58,6 +58,14 @@ _DIALECTS = {
     "keras": _GOOGLE | {"eps": 1e-7, "decoupled_weight_decay": True},
     "optax": _GOOGLE,
 }
+RULE = Rule(
+    name="RMSprop",
+    options=_OPTIONS,
+    dialects=_DIALECTS,
+    coefficients=coefficients,
+    state=initial_state,
+    after=after,
+)
 _ALPHA, _EPS = TorchDefault(0.99), TorchDefault(1e-8)
 
 
@@ -108,8 +116,7 @@ class RMSprop(FusedOptimizer):
         Tieleman and Hinton, "Neural Networks for Machine Learning", lecture 6.5, 2012.
     """
 
-    _rule = Rule(coefficients, initial_state, update)
-    _catalog = Catalog("RMSprop", _OFF, _DIALECTS)
+    _rule = RULE
 
     def __init__(
         self,

@@ -5,21 +5,28 @@ from typing import Any, Never
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from longstride.backends.rule import Coefficients, Options, Rule, State, Value
-from longstride.optim import parts
 from longstride.optim.base import FusedOptimizer, LearningRate
-from longstride.optim.options import SHARED, Catalog
+from longstride.rule import formulas
+from longstride.rule.contract import Coefficients, Options, Rule, State, Value
+from longstride.rule.options import SHARED
 
 
 def coefficients(options: Options) -> Coefficients:
-    return {"weight_decay": options["weight_decay"], **parts.momentum_coefficients(options)}
+    return {"weight_decay": options["weight_decay"], **formulas.momentum_coefficients(options)}
 
 
-def update(weight: Value, grad: Value, state: State, c: Any) -> tuple[Value, State]:
-    return parts.descend(weight, grad + c.weight_decay * weight, state, c)
+def after(weight: Value, grad: Value, state: State, c: Any) -> tuple[Value, State]:
+    return formulas.descend(weight, grad + c.weight_decay * weight, state, c)
 
 
-RULE = Rule(coefficients, parts.momentum_state, update)
+RULE = Rule(
+    name="SGD",
+    options=SHARED | formulas.MOMENTUM,
+    dialects={"torch": {}},
+    coefficients=coefficients,
+    state=formulas.momentum_state,
+    after=after,
+)
 
 
 class SGD(FusedOptimizer):
@@ -61,7 +68,6 @@ class SGD(FusedOptimizer):
     """
 
     _rule = RULE
-    _catalog = Catalog("SGD", SHARED | parts.MOMENTUM_OFF, {"torch": {}})
 
     def __init__(
         self,

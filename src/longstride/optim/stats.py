@@ -5,11 +5,9 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from longstride.backends.passes import RATES
-from longstride.backends.rule import Coefficients, Rule
-from longstride.optim.roster import Roster
+from longstride.backends.control import RATES
+from longstride.step.stepper import LastStep
 
 
 class Stats(NamedTuple):
@@ -20,21 +18,18 @@ class Stats(NamedTuple):
     trust_ratio: float | None = None
 
 
-class LastStep(NamedTuple):
-    roster: Roster
-    coefficients: Sequence[Coefficients]
-    control: Tensor
-
-
-def collect(rule: Rule, keys: Sequence[str | int], last: LastStep | None) -> dict[str | int, Stats]:
+def collect(keys: Sequence[str | int], last: LastStep | None) -> dict[str | int, Stats]:
     result = dict.fromkeys(keys, Stats())
-    if last is None or rule.trust is None:
+    if last is None:
         return result
-    rates = last.control[RATES:].tolist()
-    for batch in last.roster.plan.batches:
-        for entry, sums in zip(batch.entries, batch.sums.cpu().to(torch.float64), strict=True):
-            c = SimpleNamespace(**last.coefficients[entry.group], lr=rates[entry.group])
-            ratio, *_ = rule.trust(*sums, c)
-            weight_norm, update_norm = sums.sqrt().tolist()
-            result[last.roster.keys[entry.slots["weight"]]] = Stats(weight_norm, update_norm, float(ratio))
+    plan = last.tensors.plan
+    rates = plan.workspaces[0].buffers.control[RATES:].tolist()
+    for bucket in plan.buckets:
+        across = bucket.spec.rule.across
+        for entry, sums in zip(bucket.entries, bucket.sums.cpu().to(torch.float64), strict=True):
+            if across is not None and last.has_gradient[entry.position]:
+                c = SimpleNamespace(**last.settings.coefficients[entry.group], lr=rates[entry.group])
+                weight_norm, update_norm = sums.sqrt().tolist()
+                ratio = float(across(*sums, c)[0])
+                result[last.tensors.keys[entry.position]] = Stats(weight_norm, update_norm, ratio)
     return result

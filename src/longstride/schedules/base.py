@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from longstride.schedules.arguments import checked
+from longstride.schedules.drawing import DEFAULT_HORIZON, thumbnail
 
 # A step this close (relatively) to a computed boundary is on it: three cycles of 40/3 end at step 40.
 ROUNDING = 1e-13
@@ -103,13 +104,6 @@ class Schedule(ABC):
                 shown.append(f"{field.name}={text}" if field.kw_only else text)
         return f"{type(self).__name__}({', '.join(shown)})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A pickle names only public ids and arguments, so it outlives changes to these classes.
-        from longstride.schedules.config import from_config
-
-        schedule_id, arguments = self._described()
-        return from_config, ({"schedule": schedule_id, "kwargs": arguments},)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return copy.copy(self)
 
@@ -117,9 +111,7 @@ class Schedule(ABC):
         return self
 
     def _repr_svg_(self) -> str | None:
-        from longstride.schedules.preview import thumbnail
-
-        return thumbnail(self)
+        return thumbnail(self, math.ceil(self._horizon() or DEFAULT_HORIZON))
 
 
 def _fields(schedule: Any) -> tuple[dataclasses.Field[Any], ...]:

@@ -1,5 +1,6 @@
 """Schedules by name, from plain values."""
 
+import copyreg
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -88,3 +89,13 @@ def _with_schedules_built(value: Any, lr: Any) -> Any:
     if isinstance(value, Sequence) and not isinstance(value, str):
         return [_with_schedules_built(item, lr) for item in value]
     return value
+
+
+def _reduce(schedule: Any) -> tuple[Any, ...]:
+    """A pickle names only public ids and arguments, so it outlives changes to the classes."""
+    schedule_id, arguments = schedule._described()
+    return from_config, ({"schedule": schedule_id, "kwargs": arguments},)
+
+
+for _kind in _SHAPES + _COMBINATORS:
+    copyreg.pickle(_kind, _reduce)

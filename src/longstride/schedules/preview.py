@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import io
 import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from longstride._messages import plot_label
 from longstride.schedules.arguments import count
 from longstride.schedules.base import Schedule
+from longstride.schedules.drawing import DEFAULT_HORIZON, draw
 from longstride.schedules.foreign import ScheduleLike, as_schedule
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-# More points than this add nothing that a picture can show.
-_MOST_POINTS = 4_000
-_DEFAULT_HORIZON = 100
 
 
 def simulate(schedule: ScheduleLike, steps: int | None = None) -> list[float]:
@@ -74,34 +69,13 @@ def plot(
         steps = math.ceil(max(curve._horizon() or 0 for _, curve in curves))
         if not steps and any(curve._constant_from() is None for _, curve in curves):
             raise ValueError("These schedules have no length: say how many updates to draw, with steps=.")
-        steps = steps or _DEFAULT_HORIZON
-    last = count("steps", steps)
-    points = min(last, _MOST_POINTS)
-    updates = [last * index // max(points, 1) for index in range(points + 1)]
-    lines = [(label, [curve(k) for k in updates]) for label, curve in curves]
-
-    ax = ax or _new_axes(on_screen=path is None)
-    for label, values in lines:
-        ax.plot(updates, values, label=plot_label(label))
-    ax.set(xlabel="update", ylabel="value")
-    ax.grid(alpha=0.3)
+        steps = steps or DEFAULT_HORIZON
+    ax = draw(curves, count("steps", steps), ax, on_screen=path is None)
     if len(curves) > 1 or isinstance(schedules, Mapping):
         ax.legend()
     if path is not None:
         ax.figure.figure.savefig(path)  # Twice, since the axes may belong to a sub-figure.
     return ax
-
-
-def thumbnail(schedule: Schedule) -> str | None:
-    """A notebook's picture of a schedule, as SVG; None makes the notebook show the text alone."""
-    try:
-        ax = _new_axes(on_screen=False, size=(4.8, 2.4))
-    except ImportError:
-        return None
-    plot(schedule, math.ceil(schedule._horizon() or _DEFAULT_HORIZON), ax=ax)
-    drawing = io.StringIO()
-    ax.figure.figure.savefig(drawing, format="svg")
-    return drawing.getvalue()
 
 
 def _labelled(
@@ -120,16 +94,3 @@ def _labelled(
 def _label(schedule: Schedule) -> str:
     text = schedule._origin[0] if schedule._origin else repr(schedule)
     return text if len(text) <= 60 else f"{text[:59]}…"
-
-
-def _new_axes(*, on_screen: bool, size: tuple[float, float] = (6.4, 3.6)) -> Axes:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise ImportError("Plotting a schedule needs matplotlib: pip install matplotlib") from error
-    if not on_screen:
-        # pyplot would keep the figure alive, and may look for a display.
-        return Figure(figsize=size, layout="constrained").add_subplot()
-    from matplotlib import pyplot
-
-    return pyplot.figure(figsize=size, layout="constrained").add_subplot()

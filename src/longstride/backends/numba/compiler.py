@@ -9,14 +9,30 @@ from typing import Any
 
 import numba
 from numba import types
+from numba.core.codegen import get_host_cpu_features
 
-from longstride.backends import batch, passes
+from longstride.backends import control, protocol
 from longstride.backends.numba import intrinsics, loops
-from longstride.backends.passes import Pass, Variant
-from longstride.backends.trace import Program
+from longstride.rule import stages
+from longstride.rule.stages import KernelSpec, Stage
+from longstride.rule.trace import Program
 
-_programs: dict[str, tuple[Variant, Program]] = {}
+_CONFIG: Any = numba.config
+
+_programs: dict[str, tuple[KernelSpec, Program, loops.Tuning]] = {}
 _functions: dict[str, Any] = {}
+
+
+def obstacle() -> str | None:
+    """Why nothing can be compiled, or None."""
+    return "NUMBA_DISABLE_JIT is set" if _CONFIG.DISABLE_JIT else None
+
+
+@cache
+def processor_features() -> frozenset[str]:
+    """Those of the processor that Numba compiles for, as LLVM writes them: "+avx2", "-avx512f"."""
+    features = get_host_cpu_features() if _CONFIG.CPU_FEATURES is None else _CONFIG.CPU_FEATURES
+    return frozenset(features.split(","))
 
 
 def digest(*sources: object) -> str:
@@ -26,7 +42,7 @@ def digest(*sources: object) -> str:
 
 @cache
 def _shared_source() -> str:
-    return "".join(inspect.getsource(module) for module in (intrinsics, loops, batch, passes))
+    return "".join(inspect.getsource(module) for module in (intrinsics, loops, protocol, control))
 
 
 def compile_function(function: Callable[..., None], name: str) -> Any:
@@ -57,22 +73,22 @@ def _warn_uncached(cause: str) -> None:
 
 @intrinsics.intrinsic(prefer_literal=True)
 def _emit_loop(context: Any, name: Any, arguments: Any) -> Any:
-    variant, program = _programs[name.literal_value]
+    spec, program, tuning = _programs[name.literal_value]
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         unpacked = [builder.extract_value(values[1], index) for index in range(arguments.count)]
-        loops.emit(builder, variant, program, unpacked)
+        loops.emit(builder, spec, program, tuning, unpacked)
         return context.get_dummy_value()
 
     return types.void(name, arguments), generate
 
 
 @cache
-def compiled_pass(variant: Variant, run_pass: Pass) -> int:
+def compiled_stage(spec: KernelSpec, stage: Stage) -> int:
     """The address of the kernel that `loops.emit` describes."""
-    program = passes.trace(variant, run_pass)
-    name = digest(variant.columns, program)
-    _programs[name] = variant, program
+    program, tuning = stages.trace(spec, stage), loops.tuning_for(processor_features())
+    name = digest(spec.columns, program, tuning)
+    _programs[name] = spec, program, tuning
 
     def kernel(
         row: int, numbers: int, control: int, sums: int, parts: int, scratch: int, start: int, stop: int

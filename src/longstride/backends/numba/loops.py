@@ -1,29 +1,26 @@
-"""Translates a traced pass into a vector loop, in LLVM's intermediate language.
+"""Translates a traced stage into a vector loop, in LLVM's intermediate language.
 
 The vectors are spelt out, not left to the auto-vectoriser, and no fast-math flag is set. So the order of every
 operation is fixed here, whatever the alignment, the processor or the version of LLVM.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
 
-from longstride.backends.batch import COLUMNS, COUNTER, GROUP
-from longstride.backends.passes import FACTOR, RATES, Variant
-from longstride.backends.rule import HANDED
-from longstride.backends.trace import Instruction, Program
+from longstride.backends.control import FACTOR, RATES
+from longstride.backends.protocol import COLUMNS, COUNTER, GROUP
+from longstride.rule.contract import SCRATCH
+from longstride.rule.stages import KernelSpec
+from longstride.rule.trace import Instruction, Program
 
 BLOCK = 4096
 """A block is summed in the elements' precision. The blocks' sums are added in float64, in order."""
 
 _LANES = 16
-_PREFETCH_BYTES = 1024
-# A core reads faster from more places at once, so a pass over few columns takes a tensor's two halves side by
-# side. Tensors tend to start at the same place in a page, so more streams than L1 has ways evict each other.
-_MOST_STREAMS = 8
 
 _I1, _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 _HALF, _FLOAT, _DOUBLE = ir.HalfType(), ir.FloatType(), ir.DoubleType()
@@ -38,26 +35,49 @@ _FLOAT_OPS = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
 _INT_OPS = {"+": "add", "-": "sub", "&": "and_", "|": "or_", ">>": "ashr"}
 
 
-def emit(builder: ir.IRBuilder, variant: Variant, program: Program, arguments: Sequence[ir.Value]) -> None:
-    """Emit the body of `pass(row, coefficients, control, sums, partials, scratch, start, stop)`.
+class Tuning(NamedTuple):
+    """How a loop asks for memory. This changes its speed, and never its results.
+
+    Attributes:
+        prefetch_bytes: How far ahead each column is prefetched; 0 for not at all.
+        most_streams: A stage over at most half as many columns takes a tensor's two halves side by side.
+    """
+
+    prefetch_bytes: int
+    most_streams: int
+
+
+def tuning_for(features: Collection[str]) -> Tuning:
+    """Only AMD's processors have SSE4a. Their own prefetcher does best on plain loops.
+
+    Intel's stops at every page, and a core there reads faster from more places at once. But tensors tend to
+    start at the same place in a page, so more streams than L1 has ways evict each other.
+    """
+    return Tuning(0, 0) if "+sse4a" in features else Tuning(1024, 8)
+
+
+def emit(
+    builder: ir.IRBuilder, spec: KernelSpec, program: Program, tuning: Tuning, arguments: Sequence[ir.Value]
+) -> None:
+    """Emit the body of `stage(row, coefficients, control, sums, partials, scratch, start, stop)`.
 
     The first six are addresses: of the tensor's row, its group's coefficients, the control vector, the
     tensor's sums, its first block's partial sums and the thread's scratch. `start` is a multiple of `BLOCK`.
     """
-    _Loop(builder, variant, program, arguments).emit()
+    _Loop(builder, spec, program, arguments).emit(tuning)
 
 
 class _Loop:
     def __init__(
-        self, builder: ir.IRBuilder, variant: Variant, program: Program, arguments: Sequence[ir.Value]
+        self, builder: ir.IRBuilder, spec: KernelSpec, program: Program, arguments: Sequence[ir.Value]
     ) -> None:
         self.builder, self.program = builder, program
         self.row, self.coefficients, self.control, self.sums, self.partials, scratch = arguments[:-2]
         self.start, self.stop = arguments[-2:]
-        self.dtypes = dict(variant.columns)
-        self.real = _STORED[variant.compute_dtype]
+        self.dtypes = dict(spec.columns)
+        self.real = _STORED[spec.compute_dtype]
         self.bases = {
-            name: scratch if name == HANDED else self.read(self.row, _I64, COLUMNS + index)
+            name: scratch if name == SCRATCH else self.read(self.row, _I64, COLUMNS + index)
             for index, name in enumerate(self.dtypes)
         }
         self.uniforms: dict[int, ir.Value] = {}
@@ -65,9 +85,9 @@ class _Loop:
             if instruction.uniform:
                 self.uniforms[position] = self.uniform(instruction)
 
-    def emit(self) -> None:
-        builder, rest = self.builder, self.start
-        if 2 * len(self.program.columns) <= _MOST_STREAMS:
+    def emit(self, tuning: Tuning) -> None:
+        builder, rest, self.ahead = self.builder, self.start, tuning.prefetch_bytes
+        if 2 * len(self.program.columns) <= tuning.most_streams:
             pairs = builder.sdiv(builder.sub(self.stop, self.start), _I64(2 * BLOCK))
             half = builder.mul(pairs, _I64(BLOCK))
             middle = builder.add(self.start, half)
@@ -100,9 +120,9 @@ class _Loop:
     def store_partials(self, first: ir.Value, totals: Sequence[ir.Value]) -> None:
         """Store the sums of the block that starts at element `first`."""
         builder = self.builder
-        pair = builder.mul(builder.sdiv(first, _I64(BLOCK)), _I64(2))
+        row = builder.mul(builder.sdiv(first, _I64(BLOCK)), _I64(len(totals)))
         for term, total in enumerate(totals):
-            place = self.pointer(self.partials, _DOUBLE, builder.add(pair, _I64(term)))
+            place = self.pointer(self.partials, _DOUBLE, builder.add(row, _I64(term)))
             builder.store(self.resize(builder.extract_element(total, _I32(0)), _DOUBLE), place)
 
     @contextmanager
@@ -144,10 +164,9 @@ class _Loop:
         return list(map(self.builder.fadd, totals, terms))
 
     def prefetch(self, index: ir.Value) -> None:
-        """Ask early for memory: the processor's own prefetcher stops at every page."""
-        for column in self.program.columns:
+        for column in self.program.columns if self.ahead else ():
             place = self.builder.bitcast(self.vector_pointer(column, index, 1), _I8.as_pointer())
-            prefetch(self.builder, self.builder.gep(place, [_I64(_PREFETCH_BYTES)]))
+            prefetch(self.builder, self.builder.gep(place, [_I64(self.ahead)]))
 
     def uniform(self, instruction: Instruction) -> ir.Value:
         match instruction.op:

@@ -8,6 +8,7 @@ they end the process in a forked child or under two callers, and they reset torc
 import ctypes
 import os
 from array import array
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
@@ -16,8 +17,9 @@ from longstride import _torch
 from longstride.backends import FIRST_PROCESS
 
 
-def run(function: Any, job: "array[int]", count: int) -> None:
-    """Call the compiled `function` on `count` threads with the address of `job`, and wait for all of them."""
+def run(function: Any, numbers: Sequence[int], count: int) -> None:
+    """Call the compiled `function` on `count` threads with the address of a copy of `numbers`, and wait."""
+    job = array("q", numbers)
     address, _ = job.buffer_info()
     if count <= 1:
         function.ctypes(address)

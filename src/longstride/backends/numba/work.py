@@ -1,20 +1,19 @@
-"""Divides a batch into tasks, and the loop with which each thread takes and runs them.
+"""Divides a bucket into tasks, and the loop with which each thread takes and runs them.
 
 Who runs a task changes nothing: tensors are cut only between blocks, and blocks are added up in order.
 """
 
-from array import array
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from longstride.backends.batch import COUNTER, FIRST_BLOCK, GROUP, SIZE
 from longstride.backends.numba.compiler import compile_function, digest
 from longstride.backends.numba.intrinsics import call, doubles, floats, integers, prefetch, take_next
 from longstride.backends.numba.loops import BLOCK
+from longstride.backends.protocol import COUNTER, FIRST_BLOCK, GROUP, IDLE, SIZE
 
-COUNT, MEASURE, SUM, UPDATE = 1, 2, 4, 8
+COUNT, BEFORE, SUM, AFTER = 1, 2, 4, 8
 """What can be done to a stretch of a tensor, in this order. `COUNT` and `SUM` concern the whole tensor."""
 
 _SMALLEST_TASK = 8 * BLOCK
@@ -37,7 +36,7 @@ class Phase(NamedTuple):
 def divide(sizes: np.ndarray, actions: int, threads: int) -> list[Phase]:
     """The phases that do `actions` to every tensor.
 
-    A tensor stays whole, so that one thread's cache serves both passes, unless that would leave others idle.
+    A tensor stays whole, so that one thread's cache serves both stages, unless that would leave others idle.
     """
     share = max(_SMALLEST_TASK, int(sizes.sum()) // (threads * _SHARES_PER_THREAD) // BLOCK * BLOCK)
     is_cut = (sizes > 2 * share) & (threads > 1)
@@ -51,17 +50,17 @@ def divide(sizes: np.ndarray, actions: int, threads: int) -> list[Phase]:
         starts = [(tensor, start, size) for tensor, size in cut for start in range(0, size, share)]
         return [(tensor, start, min(start + share, size), action) for tensor, start, size in starts]
 
-    if actions & MEASURE:
+    if actions & BEFORE:
         phases = [
             once(COUNT),
-            in_pieces(MEASURE) + whole,
+            in_pieces(BEFORE) + whole,
             once(SUM),
-            in_pieces(UPDATE) * bool(actions & UPDATE),
+            in_pieces(AFTER) * bool(actions & AFTER),
         ]
     else:
-        phases = [once(COUNT), in_pieces(UPDATE) * bool(actions & UPDATE) + whole]
-    # A second pass on its own starts where the first ended, in cache, if no threads have to finish together.
-    backwards = actions == UPDATE and threads == 1
+        phases = [once(COUNT), in_pieces(AFTER) * bool(actions & AFTER) + whole]
+    # The last stage on its own starts where the first ended, in cache, if no threads have to finish together.
+    backwards = actions == AFTER and threads == 1
     return [_phase(items, backwards) for items in phases if items]
 
 
@@ -77,8 +76,8 @@ def _phase(items: list[Any], backwards: bool) -> Phase:
 class Job(NamedTuple):
     """What `worker` is given the address of, as 64-bit integers: addresses, but for the counts and sizes.
 
-    A tensor of at most `scratch_size` elements takes the two kernels that hand a value on through the
-    thread's scratch.
+    A tensor of at most `scratch_size` elements takes the two kernels that pass a value on through the
+    thread's scratch. The last two fields count the tasks and the threads that have begun.
     """
 
     tasks: int
@@ -86,78 +85,65 @@ class Job(NamedTuple):
     items: int
     table: int
     row_bytes: int
+    coefficients: int
+    group_bytes: int
+    control: int
+    sums: int
+    sum_count: int
     partials: int
-    measure: int
-    update: int
-    measure_handing: int = 0
-    update_handed: int = 0
+    before: int
+    after: int
+    before_to_scratch: int = 0
+    after_from_scratch: int = 0
     scratch: int = 0
     scratch_bytes: int = 0
     scratch_size: int = -1
-
-    def with_numbers(self, coefficients: int, group_bytes: int, control: int, sums: int) -> "array[int]":
-        """The job of one run: these fields, the arguments, and the counts of tasks and threads begun."""
-        return array("q", (*self, coefficients, group_bytes, control, sums, 0, 0))
+    next_task: int = 0
+    next_thread: int = 0
 
 
-(
-    _TASKS,
-    _TASK_COUNT,
-    _ITEMS,
-    _TABLE,
-    _ROW_BYTES,
-    _PARTIALS,
-    _MEASURE,
-    _UPDATE,
-    _MEASURE_HANDING,
-    _UPDATE_HANDED,
-    _SCRATCH,
-    _SCRATCH_BYTES,
-    _SCRATCH_SIZE,
-    _COEFFICIENTS,
-    _GROUP_BYTES,
-    _CONTROL,
-    _SUMS,
-    _NEXT_TASK,
-    _NEXT_THREAD,
-) = range(len(Job._fields) + 6)
+_AT = Job(*range(len(Job._fields)))
+"""The place of each field."""
 
 
 def _work(address: int) -> None:
     job = integers(address)
-    tasks = integers(job[_TASKS])
-    scratch = job[_SCRATCH] + job[_SCRATCH_BYTES] * take_next(address + 8 * _NEXT_THREAD)
+    tasks, count = integers(job[_AT.tasks]), job[_AT.sum_count]
+    scratch = job[_AT.scratch] + job[_AT.scratch_bytes] * take_next(address + 8 * _AT.next_thread)
     while True:
-        task = take_next(address + 8 * _NEXT_TASK)
-        if task >= job[_TASK_COUNT]:
+        task = take_next(address + 8 * _AT.next_task)
+        if task >= job[_AT.task_count]:
             return
         for index in range(tasks[task], tasks[task + 1]):
-            item = integers(job[_ITEMS] + 32 * index)
+            item = integers(job[_AT.items] + 32 * index)
             tensor, start, stop, actions = item[0], item[1], item[2], item[3]
-            row_address = job[_TABLE] + tensor * job[_ROW_BYTES]
+            row_address = job[_AT.table] + tensor * job[_AT.row_bytes]
             row = integers(row_address)
-            coefficients = job[_COEFFICIENTS] + row[GROUP] * job[_GROUP_BYTES]
-            sums, partials = job[_SUMS] + 16 * tensor, job[_PARTIALS] + 16 * row[FIRST_BLOCK]
-            arguments = (row_address, coefficients, job[_CONTROL], sums, partials, scratch, start, stop)
-            hands_on = actions & (MEASURE + UPDATE) == MEASURE + UPDATE and row[SIZE] <= job[_SCRATCH_SIZE]
-            if index + 1 < tasks[job[_TASK_COUNT]]:
+            size = row[SIZE]
+            if row[COUNTER] == IDLE:
+                size, actions = 0, actions & SUM
+            coefficients = job[_AT.coefficients] + row[GROUP] * job[_AT.group_bytes]
+            sums = job[_AT.sums] + 8 * count * tensor
+            partials = job[_AT.partials] + 8 * count * row[FIRST_BLOCK]
+            arguments = (row_address, coefficients, job[_AT.control], sums, partials, scratch, start, stop)
+            has_scratch = actions & (BEFORE + AFTER) == BEFORE + AFTER and size <= job[_AT.scratch_size]
+            if index + 1 < tasks[job[_AT.task_count]]:
                 # A small tensor takes less time to update than its pages take to find, so start on the next's.
-                following = integers(job[_TABLE] + item[4] * job[_ROW_BYTES])
-                for column in range(COUNTER, job[_ROW_BYTES] // 8):
+                following = integers(job[_AT.table] + item[4] * job[_AT.row_bytes])
+                for column in range(COUNTER, job[_AT.row_bytes] // 8 if following[COUNTER] != IDLE else 0):
                     for ahead in range(0, 256 if column > COUNTER else 1, 64):
                         prefetch(following[column] + ahead)
             if actions & COUNT:
                 floats(row[COUNTER])[0] += 1
-            if actions & MEASURE:
-                call(job[_MEASURE_HANDING if hands_on else _MEASURE], arguments)
-            if actions & SUM:
-                first = second = 0.0
-                for block in range((row[SIZE] + BLOCK - 1) // BLOCK):
-                    first += doubles(partials)[2 * block]
-                    second += doubles(partials)[2 * block + 1]
-                doubles(sums)[0], doubles(sums)[1] = first, second
-            if actions & UPDATE:
-                call(job[_UPDATE_HANDED if hands_on else _UPDATE], arguments)
+            if actions & BEFORE:
+                call(job[_AT.before_to_scratch if has_scratch else _AT.before], arguments)
+            for term in range(count if actions & SUM else 0):
+                total = 0.0
+                for block in range((size + BLOCK - 1) // BLOCK):
+                    total += doubles(partials)[count * block + term]
+                doubles(sums)[term] = total
+            if actions & AFTER:
+                call(job[_AT.after_from_scratch if has_scratch else _AT.after], arguments)
 
 
 @cache

@@ -1,80 +1,109 @@
 """The CUDA back end: a fixed number of launches over a table of addresses, whatever the number of tensors."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
-from longstride.backends import passes, upload
-from longstride.backends.batch import COUNTER, Entry, Inputs, TableBatch
-from longstride.backends.passes import Pass, Variant
-from longstride.backends.triton import kernels, source
+from longstride.backends import memory
+from longstride.backends.control import Buffers, Control, Counts, RateSource, Signals
+from longstride.backends.protocol import STEP, Bucket, Entry
+from longstride.backends.triton import kernels, self_check, source
+from longstride.backends.triton.kernels import Launch
+from longstride.rule import stages
+from longstride.rule.stages import KernelSpec, Stage
 
 
-def obstacle(device: torch.device, dtypes: Sequence[torch.dtype]) -> str | None:
-    """Why this back end cannot serve such tensors, or None."""
-    if kernels.INTERPRETED:
-        return (
-            None if device.type == "cpu" else "under TRITON_INTERPRET=1, kernels cannot reach a GPU's memory"
-        )
-    return None if device.type == "cuda" else f"it is on {device}, and Triton's kernels need a CUDA device"
+class FusedControl(Control):
+    """Makes the control vector, and advances the step counters of all the device's buckets, in one launch."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        super().__init__(buffers)
+        _, sources, counters, control = buffers
+        groups = len(sources) - 1
+        lanes = triton.next_power_of_2(groups)
+        self._tick = Launch(kernels.tick, 1, control, sources, groups, counters, len(counters), lanes)
+        self._count_steps = Launch(kernels.count_steps, 1, counters, len(counters), control)
+        # These stand in for absent signals, so that one compiled kernel serves every step.
+        self._zero, self._one = (control.new_full((), value, dtype=torch.float32) for value in (0, 1))
+
+    def tick(self, counts: Counts, rates: Sequence[RateSource], signals: Signals) -> None:
+        found_inf = self._zero if signals.found_inf is None else signals.found_inf.to(self._zero)
+        grad_scale = self._one if signals.grad_scale is None else signals.grad_scale.to(self._one)
+        squares = signals.grad_squares
+        vector = (self._buffers.control, 0) if squares is None else (squares, squares.numel())
+        self._tick(*counts, found_inf, grad_scale, *vector)
+
+    def follow(self, vector: Tensor) -> None:
+        super().follow(vector)
+        self._count_steps()
 
 
-class FusedBatch(TableBatch):
+class FusedBucket(Bucket):
     backend = "triton"
-    block_size = source.CHUNK
+    control = FusedControl
 
-    def __init__(self, variant: Variant, entries: Sequence[Entry], tensors: Sequence[Tensor]) -> None:
-        super().__init__(variant, entries, tensors)
-        owners = np.repeat(np.arange(len(entries), dtype=np.int32), self.blocks)
-        self._owners = upload.to_device(owners, self.device)
-        self._upload = upload.Upload(self.device)
-        self._table_on_device: Tensor | None = None
-        # One row for each term. The gradients' have their own, as they are added up after the rule's are made.
-        self._partials, self._grad_partials = (self.sums.new_zeros(2, max(1, len(owners))) for _ in range(2))
+    @staticmethod
+    def obstacle(device: torch.device, dtypes: Sequence[torch.dtype]) -> str | None:
+        if kernels.INTERPRETED and device.type != "cpu":
+            return "under TRITON_INTERPRET=1, kernels cannot reach a GPU's memory"
+        if not kernels.INTERPRETED and device.type != "cuda":
+            return f"it is on {device}, and Triton's kernels need a CUDA device"
+        return None
 
-    def buffers(self) -> list[Tensor]:
-        return [self.sums, self._owners, self._partials, self._grad_partials, *self._upload.buffers()]
+    @classmethod
+    def fault(cls, spec: KernelSpec, coefficients: Sequence[float], device: torch.device) -> str | None:
+        return self_check.fault(cls, spec, coefficients, device)
 
-    def release(self) -> None:
-        self._table_on_device = None
+    def __init__(
+        self, spec: KernelSpec, entries: Sequence[Entry], sizes: Sequence[int], device: torch.device
+    ) -> None:
+        super().__init__(spec, entries, sizes, device)
+        owners = np.repeat(np.arange(len(entries), dtype=np.int32), self._fill_table(source.CHUNK))
+        self._owners = memory.to_device(owners, device)
+        self.counter_slots = [entry.slots[STEP] for entry in entries if spec.counted]
+        # One partial sum for each chunk and term. The gradients' are apart: a skipped step keeps the rule's.
+        self._partials = self.sums.new_zeros(max(1, spec.sum_count) * max(1, len(owners)))
+        self._grad_partials = self.sums.new_zeros(max(1, len(owners)))
+        self._grad_sums = self.sums.new_zeros(len(entries))
 
-    def grad_squares(self, coefficients: Tensor, *, per_entry: bool) -> Tensor:
-        self._launch(passes.grad_squares, coefficients, coefficients, self._grad_partials)
-        return (
-            self._add_up(self._grad_partials, torch.empty_like(self.sums))[:, 0]
-            if per_entry
-            else self._grad_partials[0]
-        )
+    def grad_squares(self, *, per_entry: bool) -> Tensor:
+        for launch in self._grad_launches[: 1 + per_entry]:
+            launch()
+        return self._grad_sums if per_entry else self._grad_partials
 
-    def measure(self, inputs: Inputs) -> None:
-        if self.variant.counted:
-            rows, width = self.table.shape
-            programs = -(-rows // kernels.LANES.value)
-            kernels.launch(kernels.count_step, programs, self._table(), inputs.control, rows, width, COUNTER)
-        if self.variant.rule.measure is not None:
-            self._launch(passes.measure, inputs.coefficients, inputs.control, self._partials)
-            self._add_up(self._partials, self.sums)
+    def before(self, *, may_skip: bool) -> None:
+        for launch in self._before_launches:
+            launch()
 
-    def update(self, inputs: Inputs) -> None:
-        self._launch(passes.update, inputs.coefficients, inputs.control, self._partials)
+    def after(self, *, may_skip: bool) -> None:
+        self._after_launch()
 
-    def _table(self) -> Tensor:
-        if self._table_on_device is None:
-            self._table_on_device = self._upload.send(self.table)
-        return self._table_on_device
+    @cached_property
+    def _grad_launches(self) -> list[Launch]:
+        return self._summing(stages.grad_squares, self._grad_partials, self._grad_sums)
 
-    def _launch(self, run_pass: Pass, coefficients: Tensor, control: Tensor, partials: Tensor) -> None:
-        if chunks := len(self._owners):
-            kernel = source.kernel(self.variant, run_pass)
-            kernels.launch(
-                kernel, chunks, self._table(), self._owners, coefficients, control, self.sums, partials
-            )
+    @cached_property
+    def _before_launches(self) -> list[Launch]:
+        return self._summing(stages.before, self._partials, self.sums) if self.spec.rule.before else []
 
-    def _add_up(self, partials: Tensor, sums: Tensor) -> Tensor:
+    @cached_property
+    def _after_launch(self) -> Launch:
+        return self._launch_of(stages.after, self._partials)
+
+    def _launch_of(self, stage: Stage, partials: Tensor) -> Launch:
+        coefficients, _, _, control = self._buffers
+        numbers = (coefficients, coefficients.size(1), control, self.sums, partials)
+        return Launch(source.kernel(self.spec, stage), len(self._owners), self._table, self._owners, *numbers)
+
+    def _summing(self, stage: Stage, partials: Tensor, sums: Tensor) -> list[Launch]:
+        """A stage, which sums each chunk, and the kernel that adds up each tensor's chunks."""
         rows, width = self.table.shape
-        kernels.launch(
-            kernels.add_up, rows, self._table(), partials, sums, partials.shape[1], width, source.CHUNK
-        )
-        return sums
+        shape = (len(self._owners), width, source.CHUNK, sums[0].numel())
+        return [
+            self._launch_of(stage, partials),
+            Launch(kernels.add_up, rows, self._table, partials, sums, *shape),
+        ]

@@ -1,22 +1,22 @@
-"""The small kernels around the passes, which are the same for every rule, and the one place that launches."""
+"""The small kernels around a rule's stages, which are the same for every rule, and how kernels are launched."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from longstride.backends import batch, control, passes
+from longstride.backends import control, protocol
 
 LANES = tl.constexpr(256)
 
 # Without fused multiply-adds, the wide and the masked loops are sure to round alike.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 
-_SIZE, _FIRST_BLOCK = map(tl.constexpr, (batch.SIZE, batch.FIRST_BLOCK))
-_SKIP, _FACTOR, _RATES = map(tl.constexpr, (passes.SKIP, passes.FACTOR, passes.RATES))
+_SIZE, _FIRST_BLOCK = map(tl.constexpr, (protocol.SIZE, protocol.FIRST_BLOCK))
+_SKIP, _FACTOR, _NORM, _RATES = map(tl.constexpr, (control.SKIP, control.FACTOR, control.NORM, control.RATES))
 _APPLIED, _SKIPPED, _DROPPED, _RETIRED = map(
     tl.constexpr, (control.APPLIED, control.SKIPPED, control.DROPPED, control.RETIRED)
 )
@@ -26,24 +26,47 @@ _KIND, _VALUE, _ADDRESS, _START, _LAST = map(
 )
 
 
-def launch(kernel: Any, programs: int, *arguments: Any) -> None:
-    """Launch on the device of the first argument."""
-    device = arguments[0].device
-    # The interpreter computes with NumPy, also on the side of a `where` that is not taken.
-    context = np.errstate(all="ignore") if INTERPRETED else nullcontext()
-    with context, torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        kernel[(programs,)](*arguments, **OPTIONS)
+class Launch:
+    """A kernel with its number of programs and its last arguments, which stay the same for a plan's life.
+
+    Triton looks at every argument to pick a compiled kernel, which takes several times as long as launching
+    that. So only the first call goes through Triton, and later ones go straight to the kernel that it picked.
+    The arguments of a call must therefore keep their dtypes, and be in the kernel's `do_not_specialize`.
+    """
+
+    def __init__(self, kernel: Any, programs: int, *arguments: Any) -> None:
+        self.kernel, self._programs, self._arguments = kernel, programs, arguments
+        self._by_address = [each.data_ptr() if isinstance(each, Tensor) else each for each in arguments]
+        self._device_index = arguments[0].get_device()
+        self._compiled: Any = None
+
+    def __call__(self, *first: Any) -> None:
+        if self._device_index >= 0 and self._device_index != torch.cuda.current_device():
+            with torch.cuda.device(self._device_index):
+                self(*first)
+        elif self._compiled is not None:
+            self._compiled(*first, *self._by_address)
+        elif self._programs:
+            # The interpreter computes with NumPy, also on the side of a `where` that is not taken.
+            with np.errstate(all="ignore"):
+                compiled = self.kernel[(self._programs,)](*first, *self._arguments, **OPTIONS)
+            self._compiled = None if INTERPRETED else compiled[self._programs, 1, 1]
 
 
-@triton.jit(do_not_specialize=["rows"])
-def count_step(
-    table: tl.tensor, control: tl.tensor, rows: tl.tensor, width: tl.constexpr, column: tl.constexpr
-) -> None:
-    """Add one to each tensor's counter, unless the step is skipped."""
-    row = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
-    counts = row < tl.where(tl.load(control + _SKIP) == 0, rows, 0)
-    counter = tl.load(table + row * width + column, mask=counts, other=0).to(tl.pointer_type(tl.float32))
-    tl.store(counter, tl.load(counter, mask=counts, other=0.0) + 1.0, mask=counts)
+@triton.jit(do_not_specialize=["count"])
+def count_steps(counters: tl.tensor, count: tl.tensor, control: tl.tensor) -> None:
+    """`tick`'s work on the step counters, for a device that takes its control vector from another."""
+    _advance(counters, tl.where(tl.load(control + _SKIP) == 0, count, 0))
+
+
+@triton.jit
+def _advance(counters: tl.tensor, count: tl.tensor) -> None:
+    """Add one to each of the counters at these addresses. An idle weight's address is negative."""
+    for offset in range(0, count, LANES):
+        index = offset + tl.arange(0, LANES)
+        address = tl.load(counters + index, mask=index < count, other=0)
+        counter, counts = address.to(tl.pointer_type(tl.float32)), address > 0
+        tl.store(counter, tl.load(counter, mask=counts, other=0.0) + 1.0, mask=counts)
 
 
 @triton.jit
@@ -63,13 +86,14 @@ def add_up(
     chunks: tl.tensor,
     width: tl.constexpr,
     chunk: tl.constexpr,
+    terms: tl.constexpr,
 ) -> None:
     """Add up one tensor's partial sums, in a fixed order."""
     tensor = tl.program_id(0).to(tl.int64)
     first = tl.load(table + tensor * width + _FIRST_BLOCK)
     count = ((tl.load(table + tensor * width + _SIZE) + (chunk - 1)) // chunk).to(tl.int32)
-    tl.store(sums + 2 * tensor, _total(partials + first, count))
-    tl.store(sums + 2 * tensor + 1, _total(partials + chunks + first, count))
+    for term in tl.static_range(terms):
+        tl.store(sums + terms * tensor + term, _total(partials + term * chunks + first, count))
 
 
 @triton.jit
@@ -86,20 +110,25 @@ def _rates(rows: tl.tensor, inside: tl.tensor, update: tl.tensor) -> tuple[tl.te
     return value * double * single.to(tl.float64), kind == _TABLE
 
 
-@triton.jit(do_not_specialize=["groups", "square_count"])
+_CHANGING = ["counts", "next_rates", "found_inf", "grad_scale", "squares", "square_count"]
+
+
+@triton.jit(do_not_specialize=[*_CHANGING, "groups", "counter_count"])
 def tick(
-    control: tl.tensor,
     counts: tl.tensor,
     next_rates: tl.tensor,
-    sources: tl.tensor,
-    groups: tl.tensor,
     found_inf: tl.tensor,
     grad_scale: tl.tensor,
     squares: tl.tensor,
     square_count: tl.tensor,
+    control: tl.tensor,
+    sources: tl.tensor,
+    groups: tl.tensor,
+    counters: tl.tensor,
+    counter_count: tl.tensor,
     lanes: tl.constexpr,
 ) -> None:
-    """`DeviceControl.tick`, in one program. `found_inf`, `grad_scale` and `squares` may be None."""
+    """`Control.tick` in one program, which also advances the weights' step counters."""
     group = tl.arange(0, lanes)
     inside = group < groups
     rows = sources + group * (_LAST + 1)
@@ -110,22 +139,19 @@ def tick(
     )
     rates, from_table = _rates(rows, inside, applied)
     drops = (tl.max((from_table & (rates != rates)).to(tl.int32)) != 0) | (tl.load(counts + _RETIRED) != 0)
-    skips = drops
-    if found_inf is not None:
-        skips = drops | (tl.load(found_inf) != 0)
-    factor = tl.full([], 1.0, tl.float64)
-    if grad_scale is not None:
-        factor = factor / tl.load(grad_scale).to(tl.float64)
-    if squares is not None:
-        norm = tl.sqrt(_total(squares, square_count)) * factor
-        limit = tl.load(sources + groups * (_LAST + 1) + _VALUE)
-        factor = tl.where(norm > limit, factor * (limit / norm), factor)
+    skips = drops | (tl.load(found_inf) != 0)
+    factor = tl.full([], 1.0, tl.float64) / tl.load(grad_scale).to(tl.float64)
+    norm = tl.sqrt(_total(squares, square_count)) * factor
+    limit = tl.load(sources + groups * (_LAST + 1) + _VALUE)
+    factor = tl.where(norm > limit, factor * (limit / norm), factor)
+    _advance(counters, tl.where(skips, 0, counter_count))
     applied += 1 - skips.to(tl.int64)
     following, from_table = _rates(rows, inside, applied)
     # Every thread must have read the counts before one of them writes.
     tl.debug_barrier()
     tl.store(control + _SKIP, skips.to(tl.float64))
     tl.store(control + _FACTOR, factor)
+    tl.store(control + _NORM, norm)
     tl.store(control + _RATES + group, rates, mask=inside)
     tl.store(next_rates + group, following, mask=from_table)
     tl.store(counts + _APPLIED, applied)

@@ -1,4 +1,4 @@
-"""Translates a traced pass into the source of a Triton kernel.
+"""Translates a traced stage into the source of a Triton kernel.
 
 Each program takes one chunk of one tensor. Blocks that are whole and aligned get an unmasked loop, which is
 what lets Triton use 128-bit accesses; the rest get a masked one. Both add to the same running sums, lane by
@@ -16,15 +16,16 @@ import torch
 import triton
 import triton.language as tl
 
-from longstride.backends import passes
-from longstride.backends.batch import COLUMNS, COUNTER, FIRST_BLOCK, GROUP, SIZE
-from longstride.backends.passes import FACTOR, RATES, SKIP, Pass, Variant
-from longstride.backends.trace import Instruction
+from longstride.backends.control import FACTOR, RATES, SKIP
+from longstride.backends.protocol import COLUMNS, COUNTER, FIRST_BLOCK, GROUP, IDLE, SIZE
+from longstride.rule import stages
+from longstride.rule.stages import KernelSpec, Stage
+from longstride.rule.trace import Instruction
 
 CHUNK = 8192
 _BLOCK = 1024
 
-# bfloat16 travels as its bits: `precision.py` has already rounded it, and every GPU has int16.
+# bfloat16 travels as its bits: its codec has already rounded it, and every GPU has int16.
 _STORED = {
     torch.float64: "tl.float64",
     torch.float32: "tl.float32",
@@ -35,9 +36,9 @@ _STORED = {
 
 
 @cache
-def kernel(variant: Variant, run_pass: Pass) -> Any:
-    """`kernel(table, owners, coefficients, control, sums, partials)`, for a grid of one program per chunk."""
-    return _define(run_pass.__name__, _Writer(variant, run_pass).source())
+def kernel(spec: KernelSpec, stage: Stage) -> Any:
+    """`kernel(table, owners, coefficients, width, control, sums, partials)`, for one program per chunk."""
+    return _define(stage.__name__, _Writer(spec, stage).source())
 
 
 @cache
@@ -47,20 +48,20 @@ def _define(name: str, text: str) -> Any:
     linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
     namespace = {"tl": tl, "__name__": __name__}
     exec(compile(text, path, "exec"), namespace)
-    return triton.jit(namespace[name])
+    return triton.jit(namespace[name], do_not_specialize=["width"])
 
 
 class _Writer:
-    def __init__(self, variant: Variant, run_pass: Pass) -> None:
-        self.variant, self.run_pass = variant, run_pass
-        self.program = passes.trace(variant, run_pass)
-        self.dtypes = dict(variant.columns)
-        self.real = _STORED[variant.compute_dtype]
+    def __init__(self, spec: KernelSpec, stage: Stage) -> None:
+        self.spec, self.stage = spec, stage
+        self.program = stages.trace(spec, stage)
+        self.dtypes = dict(spec.columns)
+        self.real = _STORED[spec.compute_dtype]
 
     def source(self) -> str:
         program, columns = self.program, self.program.columns
         # The gradients' norm is taken before it is known whether the step is skipped.
-        skips = self.run_pass is not passes.grad_squares
+        skips = self.stage is not stages.grad_squares
         lines = [
             "chunk = tl.program_id(0).to(tl.int64)",
             "tensor = tl.load(owners + chunk).to(tl.int64)",
@@ -68,6 +69,8 @@ class _Writer:
             f"group = tl.load(row + {GROUP})",
             f"start = (chunk - tl.load(row + {FIRST_BLOCK})) * {CHUNK}",
             f"length = tl.minimum(tl.load(row + {SIZE}) - start, {CHUNK}).to(tl.int32)",
+            f"counter = tl.load(row + {COUNTER})",
+            f"length = tl.where(counter != {IDLE}, length, 0)",
             *([f"length = tl.where(tl.load(control + {SKIP}) == 0, length, 0)"] if skips else []),
             *self.values(in_loop=False),
         ]
@@ -93,8 +96,10 @@ class _Writer:
         ]
         for term in range(len(program.terms)):
             place_of_sum = f"partials + {term} * tl.num_programs(0) + chunk"
-            lines.append(f"tl.store({place_of_sum}, tl.sum(total{term}.to(tl.float64)), mask=length > 0)")
-        head = f"def {self.run_pass.__name__}(table, owners, coefficients, control, sums, partials):\n"
+            # A skipped step leaves the rule's sums as they were. An idle weight adds zero to the norm.
+            mask = ", mask=length > 0" * skips
+            lines.append(f"tl.store({place_of_sum}, tl.sum(total{term}.to(tl.float64)){mask})")
+        head = f"def {self.stage.__name__}(table, owners, coefficients, width, control, sums, partials):\n"
         return head + "".join(f"    {line}\n" for line in lines)
 
     def loop(self, *, masked: bool) -> list[str]:
@@ -137,15 +142,17 @@ class _Writer:
             case "constant":
                 return _constant(instruction)
             case "coefficient":
-                return f"tl.load(coefficients + group * {len(self.variant.coefficients)} + {detail})"
+                return f"tl.load(coefficients + group * width + {detail})"
             case "sum":
-                return f"tl.load(sums + 2 * tensor + {detail})"
+                return f"tl.load(sums + {self.spec.sum_count} * tensor + {detail})"
             case "factor":
                 return f"tl.load(control + {FACTOR})"
             case "rate":
                 return f"tl.load(control + {RATES} + group)"
             case "step":
-                return f"tl.load(tl.load(row + {COUNTER}).to(tl.pointer_type(tl.float32))).to(tl.float64)"
+                return (
+                    "tl.load(counter.to(tl.pointer_type(tl.float32)), length > 0, other=1.0).to(tl.float64)"
+                )
             case "load" if self.dtypes[detail] == torch.bfloat16:
                 return f"({detail}_stored.to(tl.int32) << 16).to(tl.float32, bitcast=True).to({self.real})"
             case "load":

@@ -1,15 +1,18 @@
 """Completes the sums of tensors that are sharded over a device mesh."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from longstride import _gloo, _torch
-from longstride.backends.rule import scalar_dtype
+from longstride.backends import memory
+from longstride.backends.protocol import Bucket
+from longstride.rule.maths import scalar_dtype
 
 
 class Sharding(NamedTuple):
@@ -23,11 +26,6 @@ def is_dtensor(tensor: object) -> bool:
     # There can be none until someone has imported the module, which takes a second.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
-
-
-def placements_of(tensor: Any) -> Any:
-    """All that says how `tensor` is spread over ranks."""
-    return (tensor.device_mesh, tensor.placements, tensor.shape) if is_dtensor(tensor) else None
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -46,26 +44,54 @@ def sharding_of(tensor: Any) -> Sharding | None:
 
 
 class MeshSum:
-    """Adds up local sums over one mesh, with one all-reduce for all of its tensors."""
+    """Adds up the local sums of the buckets on one mesh, with one all-reduce for all of them.
 
-    def __init__(self, shardings: Sequence[Sharding]) -> None:
-        mesh = self._mesh = shardings[0].mesh
-        self._dims = sorted({dim for sharding in shardings for dim in sharding.dims})
-        if len(self._dims) > 1 and mesh.size() == dist.get_world_size():
-            self._dims, self._groups = list(range(mesh.ndim)), [dist.group.WORLD]
+    Attributes:
+        rows: For each bucket, its entries' positions. Sums are sent by position, because ranks may choose
+            different back ends, and so other buckets, for one tensor.
+    """
+
+    def __init__(self, shardings: Mapping[Bucket, Sharding], weight_count: int) -> None:
+        mesh = next(iter(shardings.values())).mesh
+        dims = sorted({dim for sharding in shardings.values() for dim in sharding.dims})
+        if len(dims) > 1 and mesh.size() == dist.get_world_size():
+            dims, self._groups = list(range(mesh.ndim)), [dist.group.WORLD]
         else:
             # Making a group for several dimensions of a part of the world would need every rank's help.
-            self._groups = [mesh.get_group(dim) for dim in self._dims]
-        self.device = torch.device(mesh.device_type)
+            self._groups = [mesh.get_group(dim) for dim in dims]
+        self._device, self._weight_count = torch.device(mesh.device_type), weight_count
+        self.rows = {
+            bucket: memory.to_device(np.array([entry.position for entry in bucket.entries]), self._device)
+            for bucket in shardings
+        }
+        # Of the ranks that hold the same shard, only the first one's sums count.
+        self._counted = {
+            bucket
+            for bucket, sharding in shardings.items()
+            if all(mesh.get_coordinate()[dim] == 0 for dim in dims if dim not in sharding.dims)
+        }
         _gloo.settle_at_exit()
 
-    def counts(self, sharding: Sharding) -> bool:
-        """Whether this rank's sums count. Of the ranks that hold the same shard, only the first one's do."""
-        coordinate = self._mesh.get_coordinate()
-        return all(coordinate[dim] == 0 for dim in self._dims if dim not in sharding.dims)
+    def total_of_grad_squares(self) -> Tensor:
+        total = self.zeros(1)
+        for bucket in self.rows:
+            if bucket in self._counted:
+                total += bucket.grad_squares(per_entry=False).sum().to(total)
+        return self.all_reduce(total)
+
+    def complete(self, sums: Mapping[Bucket, Tensor]) -> None:
+        """Replace the local sums of this mesh's buckets, in place, by those of the whole tensors."""
+        if not (own := {bucket: sums[bucket] for bucket in self.rows if bucket in sums}):
+            return
+        joined = self.zeros(self._weight_count, max(each.size(1) for each in own.values()))
+        for bucket in own.keys() & self._counted:
+            joined[self.rows[bucket], : own[bucket].size(1)] = own[bucket].to(joined)
+        self.all_reduce(joined)
+        for bucket, each in own.items():
+            each.copy_(joined[self.rows[bucket], : each.size(1)])
 
     def zeros(self, *shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=scalar_dtype(self.device), device=self.device)
+        return torch.zeros(shape, dtype=scalar_dtype(self._device), device=self._device)
 
     def all_reduce(self, sums: Tensor) -> Tensor:
         for group in self._groups:
@@ -73,13 +99,13 @@ class MeshSum:
         return sums
 
 
-def mesh_sums(shardings: Sequence[Sharding | None]) -> dict[Any, MeshSum]:
+def mesh_sums(shardings: Mapping[Bucket, Sharding | None], weight_count: int) -> list[MeshSum]:
     """One `MeshSum` for each mesh, in order of first appearance, which is the same on every rank."""
-    by_mesh: dict[Any, list[Sharding]] = {}
-    for sharding in shardings:
+    by_mesh: dict[Any, dict[Bucket, Sharding]] = {}
+    for bucket, sharding in shardings.items():
         if sharding is not None:
-            by_mesh.setdefault(sharding.mesh, []).append(sharding)
-    return {mesh: MeshSum(members) for mesh, members in by_mesh.items()}
+            by_mesh.setdefault(sharding.mesh, {})[bucket] = sharding
+    return [MeshSum(members, weight_count) for members in by_mesh.values()]
 
 
 def placed_like(tensor: Any, weight: Any, label: str, name: str) -> Tensor:

@@ -12,31 +12,30 @@ import torch
 from torch import Tensor
 
 from longstride._values import as_number
-from longstride.backends import precision
-from longstride.backends.rule import Rule
+from longstride.backends.protocol import STEP
 from longstride.optim import foreign, options
-from longstride.optim import state as states
-from longstride.optim.clock import APPLIED, SKIPPED, Clock
 from longstride.optim.groups import regrouped
-from longstride.optim.options import Catalog
-from longstride.optim.roster import keys_of, label_of
-from longstride.optim.settings import Group
+from longstride.rule import codecs
+from longstride.rule.contract import Group, Rule
+from longstride.step import state as states
+from longstride.step.counts import APPLIED, SKIPPED
+from longstride.step.gather import keys_of, label_of
 
 FORMAT_VERSION = 1
 
 # The key of the optimizer's name in a group, and the one that is used where the user has taken that.
 _NAME, SPARE_NAME = "optimizer", "longstride_optimizer"
 # What a tensor's state may hold although its group's options do not call for it. All else is the user's own.
-_STATE_NAMES = {states.STEP, precision.REMAINDER, precision.MASTER, "momentum_buffer"}
+_STATE_NAMES = {STEP, *codecs.EXTRA_COLUMNS, "momentum_buffer"}
 _STATE_NAMES |= {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "grad_avg"}
 
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
-def identity(catalog: Catalog, group: Group) -> Group:
+def identity(rule: Rule, group: Group) -> Group:
     """What marks a group as ours. It is in the groups because distributed checkpoints keep nothing else."""
-    is_users = SPARE_NAME in group or group.get(_NAME, catalog.name) != catalog.name
-    return {"format_version": FORMAT_VERSION, SPARE_NAME if is_users else _NAME: catalog.name}
+    is_users = SPARE_NAME in group or group.get(_NAME, rule.name) != rule.name
+    return {"format_version": FORMAT_VERSION, SPARE_NAME if is_users else _NAME: rule.name}
 
 
 def is_marked(group: Group) -> bool:
@@ -47,32 +46,37 @@ def optimizer_name(group: Group) -> Any:
     return group.get(SPARE_NAME, group[_NAME])
 
 
-def plain_options(catalog: Catalog, group: Group) -> Group:
+def plain_options(rule: Rule, group: Group) -> Group:
     """The options in Python's own types. Schedulers and config libraries may have assigned theirs."""
     plain = {}
-    for name in group.keys() & {*catalog.off, "lr", "lr_scale"}:
+    for name in options.names_in(rule.of(group), group):
         with suppress(TypeError, ValueError):  # The next step refuses it, but that is no reason not to save.
-            plain[name] = options.stored(name, group[name])
+            plain[name] = options.stored(rule.of(group), name, group[name])
     return plain
 
 
 def read(
-    saved: Any, catalog: Catalog, rule: Rule, live: Sequence[Group], clock: Clock
+    saved: Any, rule: Rule, live: Sequence[Group], *, has_schedule: bool
 ) -> tuple[list[Group], dict[Any, Any]]:
     """The groups and, by live parameter, copies of the state."""
     _check_form(saved)
     saved_groups = regrouped(saved["param_groups"], live)
     _check_same_parameters(saved_groups, live)
     is_ours = any(map(is_marked, saved_groups))
-    groups = _ours(saved_groups, catalog) if is_ours else foreign.translate(saved_groups, catalog, live)
+    groups = _ours(saved_groups, rule) if is_ours else foreign.translate(saved_groups, rule, live)
 
-    keys, always_needed, counted = iter(keys_of(live)), rule.state(catalog.off), []
+    keys, counted = iter(keys_of(live)), []
     users_names: set[Any] = set()
     state = {key: deepcopy(saved["state"][key]) for key in _unowned_keys(saved)}
     for group, ours in zip(groups, live, strict=True):
-        needed = rule.state({name: options.checked(name, group[name]) for name in catalog.off})
+        if (own := rule.of(group)) is not rule.of(ours):
+            raise ValueError(
+                f"The state of a group under {own.name} would go to one under {rule.of(ours).name}."
+            )
+        needed = own.state(own.checked(group))
+        always_needed = own.state({name: option.default for name, option in own.options.items()})
         # timm's and apex's LAMB count steps for each group, not for each tensor.
-        group_step = None if is_ours else group.pop(states.STEP, None)
+        group_step = None if is_ours else group.pop(STEP, None)
         for index, param in zip(group["params"], ours["params"], strict=True):
             label = label_of(next(keys))
             if (entry := saved["state"].get(index)) is None:
@@ -81,7 +85,7 @@ def read(
             values = {name: value for name, value in entry.items() if name in known and value is not None}
             if values and not is_ours:
                 values = _completed(values, label, needed, group_step)
-            if values and always_needed and (missing := {*always_needed, states.STEP} - values.keys()):
+            if values and always_needed and (missing := {*always_needed, STEP} - values.keys()):
                 raise ValueError(f"This state is damaged: that of {label} lacks {sorted(missing)}.")
             users_names |= entry.keys() - known
             copies = _copied(param, label, values)
@@ -91,8 +95,8 @@ def read(
                 if name not in known
             }
             # Beside nothing but a momentum buffer, other libraries count no steps.
-            if states.STEP in copies and copies.keys() & (needed.keys() - {"momentum_buffer"}):
-                counted.append(copies[states.STEP])
+            if STEP in copies and copies.keys() & (needed.keys() - {"momentum_buffer"}):
+                counted.append(copies[STEP])
         if "param_names" in ours:
             group["param_names"] = ours["param_names"]
         else:
@@ -101,18 +105,18 @@ def read(
         # A number, since torch's groups may share one tensor. A live tensor is kept, and filled with it.
         group["lr"] = float(group["lr"])
         if "lr_scale" in group:
-            options.checked("lr_scale", group["lr_scale"])
+            options.stored(own, "lr_scale", group["lr_scale"])
     if not is_ours and users_names:
         warnings.warn(
             f"This state also holds {sorted(map(str, users_names))}, which is kept but has no effect on "
-            f"ls.{catalog.name}'s step.",
+            f"ls.{rule.name}'s step.",
             stacklevel=2,
         )
     counts = {
-        APPLIED: _updates_so_far(groups[0], counted, clock),
+        APPLIED: _updates_so_far(groups[0], counted, has_schedule),
         SKIPPED: groups[0][SKIPPED] if is_ours else 0,
     }
-    return [group | identity(catalog, group) | counts for group in groups], state
+    return [group | identity(rule, group) | counts for group in groups], state
 
 
 def _unowned_keys(saved: Mapping[str, Any]) -> set[Any]:
@@ -160,7 +164,7 @@ def _check_same_parameters(saved: Sequence[Group], live: Sequence[Group]) -> Non
                 )
 
 
-def _ours(saved: Sequence[Group], catalog: Catalog) -> list[Group]:
+def _ours(saved: Sequence[Group], rule: Rule) -> list[Group]:
     for group in saved:
         if missing := {"format_version", _NAME} - group.keys():
             raise ValueError(f"This state is damaged: a group lacks {sorted(missing)}.")
@@ -169,18 +173,15 @@ def _ours(saved: Sequence[Group], catalog: Catalog) -> list[Group]:
                 f"This state has format version {group['format_version']!r}, and this release of longstride "
                 f"reads version {FORMAT_VERSION}. Upgrade longstride."
             )
-        if optimizer_name(group) != catalog.name:
-            raise ValueError(f"This state is from ls.{optimizer_name(group)}, not ls.{catalog.name}.")
+        if optimizer_name(group) != rule.name:
+            raise ValueError(f"This state is from ls.{optimizer_name(group)}, not ls.{rule.name}.")
         if missing := {"dialect", APPLIED, SKIPPED} - group.keys():
             raise ValueError(f"This state is damaged: a group lacks {sorted(missing)}.")
         for name in (APPLIED, SKIPPED):
             if not isinstance(group[name], int | Tensor) or group[name] < 0:
                 raise ValueError(f"This state is damaged: {name} is {group[name]!r}.")
-    # An option that did not exist when the state was saved takes its dialect's value.
     return [
-        catalog.resolve(group["dialect"], {})
-        | group
-        | {name: int(group[name]) for name in (APPLIED, SKIPPED)}
+        options.completed(rule, group) | {name: int(group[name]) for name in (APPLIED, SKIPPED)}
         for group in saved
     ]
 
@@ -189,24 +190,23 @@ def _completed(
     values: dict[str, Any], label: str, needed: Mapping[str, float], group_step: Any
 ) -> dict[str, Any]:
     """Another library's state for one tensor, with a step count."""
-    tensors = values.keys() - {states.STEP}
+    tensors = values.keys() - {STEP}
     # A buffer stays behind when momentum is turned off.
     if tensors - {"momentum_buffer"} != needed.keys() - {"momentum_buffer"}:
         raise ValueError(
             f"The saved state of {label} has {sorted(tensors)}, where {sorted(needed)} was expected: "
             "it comes from another optimizer."
         )
-    if states.STEP not in values and group_step is None and tensors != {"momentum_buffer"}:
+    if STEP not in values and group_step is None and tensors != {"momentum_buffer"}:
         raise ValueError(f"The saved state of {label} has no step count, which its bias correction needs.")
-    return {states.STEP: 1 if group_step is None else group_step} | values
+    return {STEP: 1 if group_step is None else group_step} | values
 
 
 def _copied(param: Tensor, label: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    dtype = precision.compute_dtype(param.dtype)
-    dtypes = {precision.REMAINDER: torch.int16, precision.MASTER: torch.float32}
+    dtype = codecs.compute_dtype(param.dtype)
     copies = {}
     for name, value in values.items():
-        if name == states.STEP:
+        if name == STEP:
             copies[name] = states.counter(param, label, value).clone()
             if not copies[name].is_meta and not 0 <= float(copies[name]) < math.inf:
                 raise ValueError(f"The step count of {label} is {value!r}, which is not a count.")
@@ -215,7 +215,8 @@ def _copied(param: Tensor, label: str, values: Mapping[str, Any]) -> dict[str, A
                 raise TypeError(
                     f"The saved state {name!r} of {label} is {value.dtype}, unlike the parameter."
                 )
-            copies[name] = states.conformed(param, label, name, value, dtypes.get(name, dtype), copy=True)
+            stored = codecs.EXTRA_COLUMNS.get(name, dtype)
+            copies[name] = states.conformed(param, label, name, value, stored, copy=True)
         else:
             raise TypeError(f"The saved state {name!r} of {label} is {value!r}, not a tensor.")
     return copies
@@ -230,7 +231,7 @@ def _users_own(param: Tensor, label: str, name: str, value: Any) -> Any:
     return value.detach().to(param.device, copy=True)
 
 
-def _updates_so_far(first: Group, steps: Sequence[Tensor], clock: Clock) -> int:
+def _updates_so_far(first: Group, steps: Sequence[Tensor], has_schedule: bool) -> int:
     """The count that the groups hold, or the highest of the tensors' own `steps` where that is higher.
 
     Other libraries keep no count, unless an `ls.Scheduler` followed their updates. They also carry ours along
@@ -239,7 +240,7 @@ def _updates_so_far(first: Group, steps: Sequence[Tensor], clock: Clock) -> int:
     counts = [int(step) for step in steps if not step.is_meta]
     if APPLIED in first:
         counts.append(int(first[APPLIED]))
-    if not counts and any(clock.schedules):
+    if not counts and has_schedule:
         warnings.warn(
             "This state holds no count of updates, so the schedule given as lr starts from its beginning. "
             "To go on from update k, give ls.schedules.shift(schedule, steps=-k), or drive the rate with "

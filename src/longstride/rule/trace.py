@@ -105,7 +105,7 @@ class Instruction(NamedTuple):
 
 
 class Program(NamedTuple):
-    """One pass over a tensor: what it computes, what it stores in which column, and what it sums."""
+    """One stage: what it computes, what it stores in which column, and what it sums."""
 
     instructions: tuple[Instruction, ...]
     stores: tuple[tuple[str, int], ...]
@@ -113,7 +113,7 @@ class Program(NamedTuple):
 
     @property
     def columns(self) -> list[str]:
-        """The columns that the pass reads or writes."""
+        """The columns that the stage reads or writes."""
         loads = [instruction.detail for instruction in self.instructions if instruction.op == "load"]
         return list(dict.fromkeys([*loads, *(column for column, _ in self.stores)]))
 

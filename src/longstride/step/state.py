@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from longstride._values import as_number
-from longstride.backends import memory, precision, shards
-
-STEP = "step"
-
-_EXTRAS = {precision.REMAINDER: torch.int16, precision.MASTER: torch.float32}
+from longstride.backends import memory
+from longstride.backends.protocol import STEP
+from longstride.rule import codecs
+from longstride.rule.codecs import EXTRA_COLUMNS
+from longstride.step import shards
 
 
 def prepared(
@@ -25,30 +25,30 @@ def prepared(
         current: The state that it has, which may predate a change of its device, dtype or memory format.
         needed: The names and initial values of the rule's state.
     """
-    extra = precision.extra_state(param)
-    outdated = _EXTRAS.keys() - extra.keys()
+    extra = codecs.for_weight(param).extra
+    outdated = EXTRA_COLUMNS.keys() - extra.keys()
     # Whoever prunes or grows a parameter resizes the state that they know of, which these are not.
     current = {
         name: value
         for name, value in current.items()
-        if name not in _EXTRAS or getattr(value, "shape", None) == param.shape
+        if name not in EXTRA_COLUMNS or getattr(value, "shape", None) == param.shape
     }
     unset = {name for name in (STEP, *needed) if current.get(name) is None}
     state = {name: value for name, value in current.items() if name not in outdated and name not in unset}
-    for name, dtype in _EXTRAS.items():
+    for name, dtype in EXTRA_COLUMNS.items():
         if name in outdated and name in current and param.dtype == torch.bfloat16:
             # The state comes from a device that keeps the other of the two.
             theirs = conformed(param, label, name, current[name], dtype)
             for wanted in extra:
                 state[wanted] = torch.empty_like(param, dtype=extra[wanted])
                 shards.local(state[wanted]).copy_(
-                    precision.exchanged(shards.local(param), name, shards.local(theirs))
+                    codecs.exchanged(shards.local(param), name, shards.local(theirs))
                 )
     if needed:
         # torch's SGD keeps no count: it has stepped if it has a buffer, and starts afresh if that is removed.
         has_stepped = any(name in state for name in needed)
         state[STEP] = counter(param, label, state.get(STEP, 1.0) if has_stepped else 0.0)
-    dtypes = dict.fromkeys(needed, precision.compute_dtype(param.dtype)) | extra
+    dtypes = dict.fromkeys(needed, codecs.compute_dtype(param.dtype)) | extra
     for name, dtype in dtypes.items():
         if name in state:
             state[name] = conformed(param, label, name, state[name], dtype)
@@ -86,7 +86,7 @@ def conformed(
             f"The state {name!r} of {label} has shape {tuple(value.shape)}, "
             f"but the parameter has shape {tuple(param.shape)}."
         )
-    if name == precision.REMAINDER and value.dtype != dtype:
+    if name == codecs.REMAINDER and value.dtype != dtype:
         raise TypeError(f"The state {name!r} of {label} has been cast to {value.dtype}, which lost its bits.")
     value = shards.distributed_like(value, param, f"The state {name!r} of {label}")
     ours, theirs = shards.local(param), shards.local(value)

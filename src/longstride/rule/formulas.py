@@ -1,12 +1,21 @@
-"""The pieces of arithmetic that several rules share, each beside the coefficients that it reads."""
+"""The pieces of arithmetic that several rules share, with the options and the coefficients that they read."""
 
 import math
 from typing import Any
 
-from longstride.backends.rule import Coefficients, Options, State, Value, expm1, sqrt, where
+from longstride.rule.contract import Coefficients, Options, State, Value
+from longstride.rule.maths import expm1, sqrt, where
+from longstride.rule.options import FRACTION, NOT_NEGATIVE, Option, pair_of_betas
 
-MOMENTUM_OFF = {"momentum": 0.0, "dampening": 0.0, "nesterov": False}
-MOMENTUM_VARIANTS_OFF = {**MOMENTUM_OFF, "lr_in_momentum": False, "momentum_correction": False}
+MOMENTUM = {
+    "momentum": Option(0.0, NOT_NEGATIVE),
+    "dampening": Option(0.0, FRACTION),
+    "nesterov": Option(False),
+}
+MOMENTUM_VARIANTS = MOMENTUM | {"lr_in_momentum": Option(False), "momentum_correction": Option(False)}
+DECAY = {"decoupled_weight_decay": Option(False)}
+MOMENTS = {"betas": Option((0.9, 0.999), pair_of_betas), "eps": Option(1e-8, NOT_NEGATIVE)}
+TRUST = {"adapt": Option(True), "always_adapt": Option(False), "trust_clip": Option(False)}
 
 
 def momentum_state(options: Options) -> dict[str, float]:

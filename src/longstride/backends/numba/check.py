@@ -1,0 +1,156 @@
+"""`Binding`'s check of a step's tensors, as one compiled loop. It reads only what torch keeps on the host."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.extending import register_jitable
+
+from longstride import _torch
+from longstride.backends.numba import compiler
+from longstride.backends.numba.intrinsics import call_for_address, call_for_status, integers
+from longstride.backends.protocol import IDLE
+
+_TYPE_OFFSET = object.__basicsize__ - 8
+
+_OWNER, _IS_WRITTEN, _SPAN, _NULL, _NEXT, _TYPE, _KEYS, _DTYPE, _DEVICE, _DIM, _SHAPE = range(11)
+"""A slot's record: these ten numbers, then the size and the stride of each dimension."""
+
+_Job = NamedTuple(  # type: ignore[misc]
+    "_Job",
+    [
+        (name, int)
+        for name in (
+            *_torch.NativeAccess._fields,
+            *(
+                "list_item",
+                "none",
+                "count",
+                "records",
+                "addresses",
+                "known",
+                "written_count",
+                "starts",
+                "ends",
+            ),
+            *("records_now", "matches", "moved", "may_overlap", "answer"),
+        )
+    ],
+)
+_AT: Any = _Job(*range(len(_Job._fields)))
+"""The place of each of the 64-bit integers that `_check` is given the address of."""
+
+
+class CompiledCheck:
+    """Compares tensors with the layouts that it has recorded, and writes their addresses into a footprint."""
+
+    @staticmethod
+    def obstacle() -> str | None:
+        if _torch.native_access() is None:
+            return "this build of torch does not let compiled code read them"
+        return compiler.obstacle()
+
+    def __init__(self, footprint: Any, dims: Sequence[int]) -> None:
+        """Takes a `step.bind.Footprint`, and each slot's number of dimensions."""
+        lengths = _SHAPE + 2 * np.array(dims, dtype=np.int64)
+        self._records = np.zeros(lengths.sum(), dtype=np.int64)
+        fields = (footprint.owners, footprint.is_written, footprint.spans, footprint.null, lengths)
+        self._records[(lengths.cumsum() - lengths)[:, None] + np.arange(_TYPE)] = np.stack(fields, axis=1)
+        self._footprint, self._check = footprint, _compiled()
+        list_item = ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value
+        arrays = (self._records, footprint.addresses, footprint.known)
+        self._job = (ctypes.c_int64 * len(_AT))(
+            *_torch.native_access(),  # type: ignore[misc]
+            *(list_item, id(None), len(dims), *(array.ctypes.data for array in arrays)),
+            *(len(footprint.starts), footprint.starts.ctypes.data, footprint.ends.ctypes.data),
+        )
+
+    def matches(self, tensors: list[Any], *, record: bool = False) -> bool:
+        """With `record`, the tensors are known to fit, and theirs become the layouts to compare with."""
+        job = self._job
+        job[_AT.records_now] = record
+        self._check(tensors, job)
+        if job[_AT.moved]:
+            self._footprint.moved = True
+            self._footprint.may_overlap |= bool(job[_AT.may_overlap])
+        return bool(job[_AT.matches])
+
+
+@register_jitable
+def _ask(address: int, getter: int, handle: int) -> int:
+    """What one of torch's getters answers, or -1."""
+    job = integers(address)
+    job[_AT.answer] = 0  # A dtype or a device fills only half of it.
+    return -1 if call_for_status(job[getter], (handle, address + 8 * _AT.answer)) else job[_AT.answer]
+
+
+@register_jitable
+def _agrees(job: Any, record: Any, field: int, value: int) -> bool:
+    if job[_AT.records_now]:
+        record[field] = value
+    return record[field] == value
+
+
+@register_jitable
+def _has_layout(address: int, record: Any, tensor: int) -> bool:
+    """Each finding is what makes the next question safe to ask."""
+    job = integers(address)
+    handle = tensor + job[_AT.handle_offset]
+    if not (
+        _agrees(job, record, _TYPE, integers(tensor + _TYPE_OFFSET)[0])
+        and _agrees(job, record, _KEYS, integers(integers(handle)[0] + job[_AT.keys_offset])[0])
+        and _agrees(job, record, _DTYPE, _ask(address, _AT.dtype, handle))
+        and _agrees(job, record, _DEVICE, _ask(address, _AT.device_index, handle))
+        and _agrees(job, record, _DIM, _ask(address, _AT.dim, handle))
+    ):
+        return False
+    for which in range(2 if record[_DIM] else 0):
+        numbers = _ask(address, _AT.strides if which else _AT.sizes, handle)
+        for axis in range(record[_DIM]):
+            if numbers == -1 or not _agrees(job, record, _SHAPE + 2 * axis + which, integers(numbers)[axis]):
+                return False
+    return True
+
+
+@register_jitable
+def _meets_written(job: Any, start: int, end: int) -> bool:
+    """Only the first written stretch that ends after `start` can begin before `end`."""
+    low, high = 0, job[_AT.written_count]
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (low, middle) if integers(job[_AT.ends])[middle] > start else (middle + 1, high)
+    return low < job[_AT.written_count] and integers(job[_AT.starts])[low] < end
+
+
+def _check(tensors: int, address: int) -> None:
+    job = integers(address)
+    job[_AT.matches] = job[_AT.moved] = job[_AT.may_overlap] = 0
+    addresses, known, place = integers(job[_AT.addresses]), integers(job[_AT.known]), job[_AT.records]
+    for slot in range(job[_AT.count]):
+        record, start = integers(place), IDLE
+        place += 8 * record[_NEXT]
+        if call_for_address(job[_AT.list_item], (tensors, record[_OWNER])) != job[_AT.none]:
+            tensor = call_for_address(job[_AT.list_item], (tensors, slot))
+            if not _has_layout(address, record, tensor):
+                return
+            start = _ask(address, _AT.data_ptr, tensor + job[_AT.handle_offset])
+            if start == -1 or start == record[_NULL]:
+                return
+        if start != addresses[slot]:
+            addresses[slot], job[_AT.moved] = start, 1
+            if start != IDLE and (
+                start != known[slot]
+                if record[_IS_WRITTEN]
+                else _meets_written(job, start, start + record[_SPAN])
+            ):
+                job[_AT.may_overlap] = 1
+    job[_AT.matches] = 1
+
+
+@cache
+def _compiled() -> Callable[[list[Any], ctypes.Array[ctypes.c_int64]], None]:
+    # This kind of call keeps the GIL, so no other thread changes a tensor while it is read.
+    prototype = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_void_p)
+    return prototype(compiler.compile_function(_check, compiler.digest("check", _Job._fields)).address)

@@ -1,0 +1,122 @@
+"""What a back end provides: a `Bucket`, which runs a rule's stages over tensors that can share a kernel."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longstride.backends.control import Buffers, Control
+from longstride.rule.maths import scalar_dtype
+from longstride.rule.stages import KernelSpec
+
+STEP = "step"
+"""The name of a weight's step counter, in its state and among its entry's slots."""
+
+SIZE, GROUP, FIRST_BLOCK, COUNTER, COLUMNS = range(5)
+"""A row of a table: three numbers, the address of the step counter, then the address of each column."""
+
+IDLE = -1
+"""Stands for every address of a weight that has no gradient in this step. Kernels pass over such a row."""
+
+
+class Entry(NamedTuple):
+    """One weight and what goes with it.
+
+    Attributes:
+        label: What to call it in a message.
+        position: Its place among all the weights, whether or not they have gradients.
+        group: Its row in the table of coefficients, and its place among the rates.
+        slots: By name, where its columns and its step counter are in the step's flat list of tensors.
+    """
+
+    label: str
+    position: int
+    group: int
+    slots: dict[str, int]
+
+    @property
+    def leading(self) -> int:
+        """The slot of its first column, whose device and layout the others must have."""
+        return next(iter(self.slots.values()))
+
+    def columns(self, tensors: Sequence[Any]) -> dict[str, Any]:
+        return {name: tensors[slot] for name, slot in self.slots.items() if name != STEP}
+
+    def is_idle(self, tensors: Sequence[Any]) -> bool:
+        return "grad" in self.slots and tensors[self.slots["grad"]] is None
+
+
+class Bucket(ABC):
+    """Entries with the same kernel, device and sharding.
+
+    In every stage, `may_skip` is False if the host knows that the step is not skipped.
+
+    Attributes:
+        backend: The back end's name.
+        control: What makes the control vector on a device that has such a bucket.
+        sums: For each entry, the sums that the last `before` found.
+        table: One row for each entry, without the addresses. Empty if the bucket takes tensors in `bind`.
+        slots: For each row, the slots whose addresses complete it.
+        counter_slots: The step counters that the bucket leaves to `control` to advance.
+    """
+
+    backend: ClassVar[str]
+    control: ClassVar[type[Control]] = Control
+
+    @staticmethod
+    def obstacle(device: torch.device, dtypes: Sequence[torch.dtype]) -> str | None:
+        """Why this back end cannot serve such tensors, or None."""
+        return None
+
+    @classmethod
+    def fault(cls, spec: KernelSpec, coefficients: Sequence[float], device: torch.device) -> str | None:
+        """Why this back end's kernels for `spec` should not be trusted on this machine, or None."""
+        return None
+
+    def __init__(
+        self, spec: KernelSpec, entries: Sequence[Entry], sizes: Sequence[int], device: torch.device
+    ) -> None:
+        self.spec, self.entries, self.device = spec, entries, device
+        self.sizes = np.array(sizes, dtype=np.int64)
+        self.sums = torch.zeros(len(entries), spec.sum_count, dtype=scalar_dtype(device), device=device)
+        self.table = np.zeros((0, COLUMNS + len(spec.columns)), dtype=np.int64)
+        self.slots = self.table[:, COUNTER:]
+        self.counter_slots: list[int] = []
+
+    def attach(self, buffers: Buffers, table: Tensor) -> None:
+        """Take the device memory in which every step will leave its numbers and the completed table."""
+        self._buffers, self._table = buffers, table
+
+    def bind(self, tensors: Sequence[Any]) -> None:  # noqa: B027
+        """Take a step's tensors. After the step this is called with none, so that gradients can be freed."""
+
+    @abstractmethod
+    def grad_squares(self, *, per_entry: bool) -> Tensor:
+        """Each entry's sum of squared gradients or, if that is cheaper, any vector with the same total."""
+
+    @abstractmethod
+    def before(self, *, may_skip: bool) -> None:
+        """Advance the step counters and, if the rule has this stage, run it and fill `sums`."""
+
+    @abstractmethod
+    def after(self, *, may_skip: bool) -> None:
+        """Change the weights, given `sums`."""
+
+    def step(self, *, may_skip: bool) -> None:
+        """Both stages, for tensors that need nothing done between them."""
+        self.before(may_skip=may_skip)
+        self.after(may_skip=may_skip)
+
+    def _fill_table(self, block_size: int) -> np.ndarray:
+        """For kernels that find tensors by address. Returns each entry's number of blocks."""
+        blocks = -(-self.sizes // block_size)
+        self.table = np.zeros((len(self.entries), self.table.shape[1]), dtype=np.int64)
+        self.table[:, SIZE], self.table[:, FIRST_BLOCK] = self.sizes, blocks.cumsum() - blocks
+        self.table[:, GROUP] = [entry.group for entry in self.entries]
+        # A row without a counter has its first column's address there, which tells as well whether it is idle.
+        names = [STEP, *dict(self.spec.columns)]
+        self.slots = np.array([[e.slots.get(name, e.leading) for name in names] for e in self.entries])
+        return blocks

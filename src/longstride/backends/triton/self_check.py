@@ -1,0 +1,113 @@
+"""Takes a step on scratch tensors, beside plain torch, before `backend="auto"` trusts kernels with a model.
+
+The kernels are generated for each rule, dtype and set of switches, so most have never run on the user's GPU
+and release of Triton. This catches one that is wrong there, and one that cannot be built, as on a machine
+without the C compiler that Triton needs.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longstride.backends.control import RATES, TABLE, Buffers, Counts, RateSource, Signals
+from longstride.backends.memory import to_device
+from longstride.backends.portable import PortableBucket
+from longstride.backends.protocol import COUNTER, IDLE, STEP, Bucket, Entry
+from longstride.backends.triton.source import CHUNK
+from longstride.rule import codecs
+from longstride.rule.stages import KernelSpec
+
+# Sizes and offsets: several chunks with a tail, a view that is not aligned, and two of less than a block.
+_SCRATCH = ((2 * CHUNK + 1500, 0), (2051, 1), (5, 0), (5, 0))
+
+_faults: dict[tuple[KernelSpec, torch.device], str | None] = {}
+
+
+def fault(
+    fused: type[Bucket], spec: KernelSpec, coefficients: Sequence[float], device: torch.device
+) -> str | None:
+    """What is wrong with the kernels for `spec`, or None. Only the first call for a spec runs them."""
+    if (spec, device) not in _faults:
+        with _waiting_allowed(device):
+            _faults[spec, device] = _compare(fused, spec, coefficients, device)
+    return _faults[spec, device]
+
+
+def _compare(fused: type[Bucket], *arguments: Any) -> str | None:
+    expected = _two_steps(PortableBucket, *arguments)
+    try:
+        results = _two_steps(fused, *arguments)
+    except Exception as error:
+        return f"a Triton kernel could not be built or run ({type(error).__name__}: {error})"
+    for result, wanted in zip(results, expected, strict=True):
+        # A last-place difference in float32 can tip the rounding to a shorter type.
+        tolerance = max(1e-4, 2 * torch.finfo(wanted.dtype).eps) if wanted.is_floating_point() else 0.0
+        if not torch.allclose(result, wanted, rtol=tolerance, atol=tolerance, equal_nan=True):
+            return "a Triton kernel disagreed with plain torch on scratch tensors"
+    return None
+
+
+@contextmanager
+def _waiting_allowed(device: torch.device) -> Iterator[None]:
+    mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
+
+
+def _two_steps(
+    kind: type[Bucket], spec: KernelSpec, coefficients: Sequence[float], device: torch.device
+) -> list[Tensor]:
+    """All that a skipped step and then a real one give. The second is launched as every later step is."""
+    entries, tensors, addresses = _scratch(spec, device)
+    bucket = kind(spec, entries, [size for size, _ in _SCRATCH], device)
+    table = bucket.table.copy()
+    table[:, COUNTER:] = addresses[bucket.slots]
+    rates = to_device(np.array([0.5, 0.25, 0.125]), device)
+    source = RateSource(TABLE, 0.5, rates.data_ptr(), 0, 2, rates)
+    sources = np.array([source[:5], [0, 100.0, 0, 0, 0]])
+    arrays = (np.array([coefficients], float), sources, addresses[bucket.counter_slots], np.zeros(RATES + 1))
+    buffers = Buffers(*(to_device(array, device) for array in arrays))
+    counts = Counts(to_device(np.array([1, 0, 0, 0]), device), to_device(np.zeros(1), device))
+    bucket.attach(buffers, to_device(table, device))
+    bucket.bind(tensors)
+    control, dtypes, results = kind.control(buffers), dict(spec.columns), []
+    for overflowed in (1.0, 0.0):
+        results = [bucket.grad_squares(per_entry=True)] if "grad" in dtypes else []
+        if "weight" in dtypes:
+            flags = to_device(np.array([overflowed, 2.0], np.float32), device)
+            control.tick(counts, [source], Signals(*flags, *results))
+            bucket.step(may_skip=True)
+    for entry in entries:
+        if codecs.REMAINDER in entry.slots:
+            slot = entry.slots[codecs.REMAINDER]
+            tensors[slot] = codecs.exchanged(tensors[entry.leading], codecs.REMAINDER, tensors[slot])
+    return [*results, *counts, buffers.control, bucket.sums, *(each for each in tensors if each is not None)]
+
+
+def _scratch(spec: KernelSpec, device: torch.device) -> tuple[list[Entry], list[Any], np.ndarray]:
+    """Entries, their tensors and the addresses of those. The last entry is idle, where one can be."""
+    random, entries = np.random.default_rng(0), []
+    tensors: list[Any] = []
+    for size, offset in _SCRATCH:
+        names = [*dict(spec.columns), *[STEP] * spec.counted]
+        entries.append(Entry("scratch", 0, 0, {name: len(tensors) + at for at, name in enumerate(names)}))
+        for name, dtype in spec.columns:
+            # Small, positive state keeps every root real, also that of a mean square less a squared mean.
+            low, high = (-2.0, 2.0) if name in ("weight", "grad") else (0.1, 0.3)
+            tensors.append(
+                torch.from_numpy(random.uniform(low, high, size + offset)).to(device, dtype)[offset:]
+            )
+        tensors += [torch.full((), 2.0, dtype=torch.float32, device=device)] * spec.counted
+    addresses = np.array([tensor.data_ptr() for tensor in tensors])
+    if "grad" in (slots := entries[-1].slots):
+        tensors[slots["grad"]], addresses[list(slots.values())] = None, IDLE
+    return entries, tensors, addresses

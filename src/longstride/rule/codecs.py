@@ -1,0 +1,131 @@
+"""How the values that a rule sees are stored. A rule computes in float32 or float64, and knows nothing of this.
+
+A value is kept in the tensor of its own name, and its codec may keep more tensors beside that one. Together
+these are the columns of a weight.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from longstride.rule.contract import State, Value
+from longstride.rule.maths import bits, from_bits, where
+from longstride.rule.trace import Symbol, apply
+
+REMAINDER = "weight_remainder"
+MASTER = "master_weight"
+
+_UPPER_HALF = -0x10000
+_HALF_A_STEP = 0x8000
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the arithmetic and the state for weights of `dtype`."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Codec:
+    """Stores a value in one column, rounded to the nearest that its dtype holds.
+
+    Attributes:
+        extra: The name and dtype of each column that a subclass keeps beside the value's own.
+    """
+
+    extra: ClassVar[dict[str, torch.dtype]] = {}
+
+    def __init__(self, name: str, dtype: torch.dtype) -> None:
+        self.name, self.dtype = name, dtype
+
+    def shapes(self, weight: torch.Size) -> dict[str, torch.Size]:
+        """The shape of each of its columns, beside a weight of this shape."""
+        return dict.fromkeys((self.name, *self.extra), weight)
+
+    def load(self, columns: State) -> Value:
+        return columns[self.name]
+
+    def store(self, value: Value) -> dict[str, Value]:
+        """What to put in each column, so that `load` gives the value back."""
+        return {self.name: _rounded(value, self.dtype)}
+
+
+class Remainder(Codec):
+    """Keeps the lower half of a float32 beside the bfloat16 that is its upper half.
+
+    That takes half the memory and traffic of a master copy.
+    """
+
+    extra: ClassVar = {REMAINDER: torch.int16}
+
+    def load(self, columns: State) -> Value:
+        upper = columns[self.name]
+        # A remainder left over from before the user zeroed a weight would borrow from the sign, giving NaN.
+        return where(upper == 0, upper, from_bits(bits(upper) + columns[REMAINDER]))
+
+    def store(self, value: Value) -> dict[str, Value]:
+        # Ties go away from zero: to even would need one more remainder than int16 has.
+        whole = bits(_plain_nan(value))
+        upper = (whole + _HALF_A_STEP) & _UPPER_HALF
+        return {self.name: from_bits(upper), REMAINDER: whole - upper}
+
+
+class MasterCopy(Codec):
+    """Keeps a float32 copy. Where the user has changed the visible weight, the change stands."""
+
+    extra: ClassVar = {MASTER: torch.float32}
+
+    def load(self, columns: State) -> Value:
+        visible, master = columns[self.name], columns[MASTER]
+        return where(_rounded(master, self.dtype) == visible, master, visible)
+
+    def store(self, value: Value) -> dict[str, Value]:
+        return {self.name: _rounded(value, self.dtype), MASTER: value}
+
+
+EXTRA_COLUMNS = Remainder.extra | MasterCopy.extra
+
+
+def for_weight(weight: Tensor) -> type[Codec]:
+    """The codec that makes `weight` as precise as float32."""
+    # float16 has another exponent range. XLA can reinterpret a float as an integer only by way of the host.
+    if weight.dtype == torch.bfloat16 and weight.device.type != "xla":
+        return Remainder
+    return MasterCopy if weight.dtype in (torch.bfloat16, torch.float16) else Codec
+
+
+def for_columns(dtypes: Mapping[str, torch.dtype]) -> dict[str, Codec]:
+    """By name, the codec of each value that columns of these names and dtypes hold."""
+    of_weight = Remainder if REMAINDER in dtypes else MasterCopy if MASTER in dtypes else Codec
+    return {
+        name: (of_weight if name == "weight" else Codec)(name, dtype)
+        for name, dtype in dtypes.items()
+        if name not in EXTRA_COLUMNS
+    }
+
+
+def exchanged(weight: Tensor, name: str, extra: Tensor) -> Tensor:
+    """For a bfloat16 weight, the master copy that goes with a remainder, or the other way round."""
+    visible = weight.detach().float()
+    if name == REMAINDER:
+        return Remainder("weight", weight.dtype).load({"weight": visible, REMAINDER: extra.int()})
+    full = MasterCopy("weight", weight.dtype).load({"weight": visible, MASTER: extra})
+    return (bits(full) - bits(visible)).clamp(-_HALF_A_STEP, _HALF_A_STEP - 1).short()
+
+
+def _rounded(value: Value, dtype: torch.dtype) -> Value:
+    """The nearest float32 that `dtype` holds exactly, so that a store has nothing left to round."""
+    if dtype not in (torch.bfloat16, torch.float16):
+        return value
+    if not isinstance(value, Symbol):
+        return value.to(dtype).to(value.dtype)
+    if dtype == torch.float16:
+        return apply("round_to_half", value)
+    whole = bits(_plain_nan(value))
+    return from_bits((whole + (_HALF_A_STEP - 1) + ((whole >> 16) & 1)) & _UPPER_HALF)
+
+
+def _plain_nan(value: Value) -> Value:
+    """Rounding up a NaN with every payload bit set, as GPUs make them, would carry into the sign."""
+    return where(value != value, math.nan, value)

@@ -1,0 +1,91 @@
+"""What an optimizer has to say about itself, for every back end to run it.
+
+A rule's functions see single elements. The portable back end calls them on tensors. The compiled ones call
+them once on symbols (see `trace.py`) and turn the record into a kernel. So a rule may use operators and the
+functions of `maths.py`, and may ask which names `state` holds, but it chooses between values with `where`.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
+from typing import Any
+
+from longstride.rule.options import Option
+
+Value = Any
+"""A number, a tensor or a symbol."""
+
+State = Mapping[str, Value]
+Options = Mapping[str, Any]
+Group = dict[str, Any]
+
+Coefficients = dict[str, float | bool]
+"""A group's numbers and switches. A switch on which all groups agree is compiled into the kernel."""
+
+SCRATCH = "scratch"
+"""Under this name `before` may put a value in the state, to save `after` from working it out again.
+
+A back end keeps it only where storing it is the quicker way, so `after` must also manage without.
+"""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rule:
+    """An optimizer's options, state and arithmetic.
+
+    Each stage's `c` has the group's coefficients as attributes, and also `lr` and the tensor's `step`,
+    counted from 1. `grad` arrives scaled, signed and clipped. Arithmetic on `c` alone is done once per
+    tensor, in float64.
+
+    Attributes:
+        name: What messages and saved states call the optimizer.
+        options: All that a group may set, apart from its rate.
+        dialects: For each dialect, the options in which it differs from the defaults.
+        check: Raises if options that are each valid do not go together.
+        coefficients: A group's options, as numbers and switches.
+        state: The names and initial values of the state that a group's options call for.
+        before: `(weight, grad, state, c) -> (terms, changed state)`. Each term is summed over the tensor.
+        across: `(*sums, c) -> values`, from the sums over the whole tensor, on all ranks. The first value
+            is the trust ratio.
+        after: `(weight, grad, state, c, *values) -> (weight, changed state)`.
+        measures_unclamped: Whether `before` gets the gradient without `clip_grad_value` applied.
+    """
+
+    name: str
+    options: Mapping[str, Option]
+    dialects: Mapping[str, Options]
+    check: Callable[[Options], None] = lambda options: None
+    coefficients: Callable[[Options], Coefficients]
+    state: Callable[[Options], dict[str, float]]
+    before: Callable[..., tuple[tuple[Value, ...], State]] | None = None
+    across: Callable[..., tuple[Value, ...]] | None = None
+    after: Callable[..., tuple[Value, State]]
+    measures_unclamped: bool = False
+
+    @cached_property
+    def values_of(self) -> Callable[[Options], Any]:
+        """From a group to a tuple of its options, unchecked."""
+        return itemgetter(*self.options)
+
+    def defaults(self, dialect: str) -> dict[str, Any]:
+        """Every option's value in a dialect. A rule that lacks the dialect takes its first."""
+        differences = self.dialects.get(dialect, next(iter(self.dialects.values())))
+        return {name: option.default for name, option in self.options.items()} | dict(differences)
+
+    def checked(self, group: Options) -> dict[str, Any]:
+        """The group's options as plain Python values. Raises if they are not valid."""
+        if missing := self.options.keys() - group.keys():
+            raise ValueError(f"The option {min(missing)!r} has been removed from a parameter group.")
+        plain = {name: option.checked(name, group[name]) for name, option in self.options.items()}
+        self.check(plain)
+        return plain
+
+    def of(self, group: Options) -> "Rule":
+        """The rule of a group in this rule's optimizer: the one that the group names, or else this one."""
+        name = group.get("rule")
+        return GROUP_RULES.get(name, self) if isinstance(name, str) else self
+
+
+GROUP_RULES: dict[str, Rule] = {}
+"""The rules that a group of any optimizer can name under its key `"rule"`. Each one's file adds it."""

@@ -1,0 +1,84 @@
+"""How a rule declares an option, and the options that every rule has."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from longstride._values import as_flag, as_number
+
+
+@dataclass(frozen=True)
+class Range:
+    """The numbers that an option allows. Calling it gives a value as a float, or raises."""
+
+    wording: str
+    holds: Callable[[float], bool]
+    may_be_none: bool = False
+
+    def __call__(self, name: str, value: Any) -> float | None:
+        if value is None and self.may_be_none:
+            return None
+        if isinstance(value, Tensor) and value.numel() != 1:
+            raise ValueError(
+                f"{name} must have one element if it is a tensor, not shape {tuple(value.shape)}."
+            )
+        if (number := as_number(value)) is None:
+            raise TypeError(f"{name} must be {self.wording}, not {value!r}.")
+        if not self.holds(number):
+            raise ValueError(f"{name} must be {self.wording}, not {value!r}.")
+        return number
+
+
+NOT_NEGATIVE = Range("a finite number, at least 0", lambda value: 0 <= value < math.inf)
+FRACTION = Range("a number from 0 to 1", lambda value: 0 <= value <= 1)
+LIMIT = Range("a positive number, or None for no limit", lambda value: value > 0, may_be_none=True)
+_BETA = Range("a number from 0 up to, but not including, 1", lambda value: 0 <= value < 1)
+
+
+def switch(name: str, value: Any) -> bool:
+    if (flag := as_flag(value)) is None:
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return flag
+
+
+def pair_of_betas(name: str, value: Any) -> tuple[Any, ...]:
+    """As in torch, anything that can be indexed will do."""
+    pair = None
+    with suppress(TypeError, LookupError):
+        if len(value) == 2 and not isinstance(value, str | bytes):
+            pair = value[0], value[1]
+    if pair is None:
+        raise TypeError(f"{name} must be a pair of numbers, not {value!r}.")
+    return tuple(_BETA(f"{name}[{index}]", beta) for index, beta in enumerate(pair))
+
+
+class Option(NamedTuple):
+    """One of a rule's options.
+
+    Attributes:
+        default: Its value where neither the user nor the dialect gives one.
+        checked: `(name, value) -> value` in Python's own types. Raises if the option cannot have the value.
+    """
+
+    default: Any
+    checked: Callable[[str, Any], Any] = switch
+
+    def stored(self, name: str, value: Any) -> Any:
+        """What a group holds: the checked value, except that a tensor stays one, as it does in torch."""
+        plain = self.checked(name, value)
+        if self.checked is pair_of_betas:
+            return tuple(value[i] if isinstance(value[i], Tensor) else plain[i] for i in range(len(plain)))
+        return value if isinstance(value, Tensor) else plain
+
+
+SHARED = {
+    "weight_decay": Option(0.0, NOT_NEGATIVE),
+    "maximize": Option(False),
+    "grad_multiplier": Option(1.0, Range("a finite number", math.isfinite)),
+    "max_grad_norm": Option(None, LIMIT),
+    "clip_grad_value": Option(None, LIMIT),
+}

@@ -1,0 +1,111 @@
+"""What a kernel does: one of a rule's stages, wrapped in the scaling, clipping and codecs that all rules share.
+
+Each function takes the loaded elements by column, and returns what to store in which column and what to sum.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+
+from longstride.rule import codecs
+from longstride.rule.contract import SCRATCH, Coefficients, Options, Rule, State, Value
+from longstride.rule.maths import at_least, at_most, where
+from longstride.rule.trace import Program, Symbol, record
+
+Codecs = Mapping[str, codecs.Codec]
+Outcome = tuple[dict[str, Value], Sequence[Value]]
+Stage = Callable[[Rule, Codecs, State, Any, Sequence[Value]], Outcome]
+
+
+def gradient_coefficients(options: Options) -> Coefficients:
+    """The coefficients that every stage needs, whatever the rule."""
+    limit = options.get("clip_grad_value")
+    multiplier = options.get("grad_multiplier", 1.0)
+    return {
+        "grad_multiplier": -multiplier if options.get("maximize") else multiplier,
+        "clamps_grad": limit is not None,
+        "grad_limit": limit or 0.0,
+    }
+
+
+def grad_squares(rule: Rule, by_name: Codecs, columns: State, c: Any, sums: Sequence[Value]) -> Outcome:
+    grad = c.grad_multiplier * columns["grad"]
+    return {}, (grad * grad,)
+
+
+def before(rule: Rule, by_name: Codecs, columns: State, c: Any, sums: Sequence[Value]) -> Outcome:
+    assert rule.before is not None
+    values = {name: codec.load(columns) for name, codec in by_name.items()}
+    grad = _gradient(values["grad"], c, clamp=not rule.measures_unclamped)
+    terms, changed = rule.before(values["weight"], grad, values, c)
+    return _stored(changed, by_name), terms
+
+
+def after(rule: Rule, by_name: Codecs, columns: State, c: Any, sums: Sequence[Value]) -> Outcome:
+    # Turning the sums into a ratio takes a few operations for each tensor, so it needs no kernel of its own.
+    from_sums = rule.across(*sums, c) if rule.across else ()
+    values = {name: codec.load(columns) for name, codec in by_name.items()}
+    grad = _gradient(values["grad"], c, clamp=True) if "grad" in values else None
+    weight, changed = rule.after(values["weight"], grad, values, c, *from_sums)
+    return _stored({"weight": weight, **changed}, by_name), ()
+
+
+def _gradient(stored: Value, c: Any, *, clamp: bool) -> Value:
+    grad = (c.grad_multiplier * c.grad_factor) * stored
+    if not clamp or c.clamps_grad is False:
+        return grad
+    return where(c.clamps_grad, at_most(at_least(grad, -c.grad_limit), c.grad_limit), grad)
+
+
+def _stored(values: State, by_name: Codecs) -> dict[str, Value]:
+    stores: dict[str, Value] = {}
+    for name, value in values.items():
+        if name != SCRATCH or name in by_name:
+            stores.update(by_name[name].store(value))
+    return stores
+
+
+class KernelSpec(NamedTuple):
+    """All that a compiled kernel depends on.
+
+    Attributes:
+        rule: The arithmetic.
+        columns: The name and dtype of each tensor that goes with a weight. The first sets the precision.
+        counted: Whether each weight also has a step counter.
+        coefficients: In table order, each one's name and either its type or, for a switch on which all the
+            groups agree, its value.
+    """
+
+    rule: Rule
+    columns: tuple[tuple[str, torch.dtype], ...]
+    counted: bool
+    coefficients: tuple[tuple[str, type | bool], ...]
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return codecs.compute_dtype(self.columns[0][1])
+
+    @property
+    def sum_count(self) -> int:
+        """How many sums over each tensor the rule takes."""
+        return len(trace(self, before).terms) if self.rule.before else 0
+
+
+@cache
+def trace(spec: KernelSpec, stage: Stage) -> Program:
+    """Run a stage on symbols."""
+    c = SimpleNamespace(
+        lr=Symbol("rate"), grad_factor=Symbol("factor"), step=Symbol("step") if spec.counted else 1.0
+    )
+    for index, (name, known) in enumerate(spec.coefficients):
+        number = Symbol("coefficient", detail=index)
+        setattr(c, name, number if known is float else number != 0 if known is bool else known)
+    columns = {
+        name: Symbol("load", detail=name, kind="float" if dtype.is_floating_point else "int", uniform=False)
+        for name, dtype in spec.columns
+    }
+    sums = [Symbol("sum", detail=index) for index in range(spec.sum_count if stage is after else 0)]
+    return record(*stage(spec.rule, codecs.for_columns(dict(spec.columns)), columns, c, sums))

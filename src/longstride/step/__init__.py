@@ -1,0 +1,1 @@
+"""One step, from `stepper.py` downwards. Private; `docs/architecture.md` walks through it."""

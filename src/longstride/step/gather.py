@@ -1,0 +1,145 @@
+"""Finds the tensors of a step in an optimizer's groups and state."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain, compress, groupby, repeat
+from operator import attrgetter, is_, is_not, itemgetter
+from typing import Any
+
+from torch import Tensor
+
+from longstride import _torch
+from longstride.backends.protocol import STEP, Entry
+from longstride.backends.selection import BackendSelector
+from longstride.rule import codecs
+from longstride.rule.contract import Group
+from longstride.step import state as states
+from longstride.step.plan import Plan
+from longstride.step.settings import Settings
+from longstride.step.sorting import refuse_sparse
+
+_grad_of, _params_of = attrgetter("grad"), itemgetter("params")
+
+
+def keys_of(groups: Sequence[Group]) -> list[str | int]:
+    """For each parameter, its name if its group knows it, else its position among all the parameters."""
+    keys: list[str | int] = []
+    for group in groups:
+        names, count = group.get("param_names", ()), len(group["params"])
+        keys += names if len(names) == count else range(len(keys), len(keys) + count)
+    return keys
+
+
+def label_of(key: str | int) -> str:
+    return f"parameter {key!r}"
+
+
+class StepTensors:
+    """The parameters that have had gradients, their state, and the plan that runs them.
+
+    A parameter stays in the plan while it has no gradient, as idle, so that a mixture of experts needs a new
+    plan only when a parameter takes its first step. The flat list holds every parameter's `.grad`, then the
+    plan's weights, then their state.
+
+    Building this makes the state that is missing but changes nothing, so any refusal leaves the optimizer as it
+    was; `commit` then installs the state. Later steps call `gather`, whose loops all run in C.
+
+    Attributes:
+        keys: Every parameter's name or position.
+        has_gradient: For every parameter, whether it had one in the last step.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        state: Mapping[Tensor, Any],
+        settings: Settings,
+        selector: BackendSelector,
+        earlier: "StepTensors | None",
+    ) -> None:
+        self._kernel_key, self.keys = settings.kernel_key, keys_of(groups)
+        self._params = list(chain.from_iterable(map(_params_of, groups)))
+        self._group_sizes = [len(group["params"]) for group in groups]
+        grads = list(map(_grad_of, self._params))
+        self.has_gradient = [grad is not None for grad in grads]
+        if earlier is not None and not earlier._serves(groups, settings):
+            earlier = None
+        known = earlier._names if earlier else {}
+
+        # By position: the names of a weight's state, and the state itself.
+        self._names: dict[int, tuple[str, ...]] = {}
+        self._drafts: dict[int, dict[str, Any]] = {}
+        owners = [index for index, size in enumerate(self._group_sizes) for _ in range(size)]
+        for position, (param, group) in enumerate(zip(self._params, owners, strict=True)):
+            if self.has_gradient[position]:
+                label, needed = label_of(self.keys[position]), settings.states[group]
+                _refuse_unfit(param, label, settings.rules[group].before or settings.max_grad_norm)
+                self._drafts[position] = states.prepared(param, label, state.get(param, {}), needed)
+                self._names[position] = (*needed, *codecs.for_weight(param).extra, *[STEP] * bool(needed))
+            elif position in known and param in state and state[param].keys() >= set(known[position]):
+                self._names[position] = known[position]
+
+        self._weights = [self._params[position] for position in self._names]
+        entries, tensors = [], [*grads, *self._weights]
+        for index, (position, names) in enumerate(self._names.items()):
+            slots = {"weight": len(grads) + index, "grad": position}
+            slots |= {name: len(tensors) + place for place, name in enumerate(names)}
+            entries.append(Entry(label_of(self.keys[position]), position, owners[position], slots))
+            values = self._drafts[position] if position in self._drafts else state[self._params[position]]
+            tensors += [values[name] for name in names]
+        self.plan: Plan = Plan(
+            settings, entries, tensors, len(grads), selector, earlier.plan if earlier else None
+        )
+
+    def commit(self, state: dict[Tensor, Any]) -> None:
+        for position, draft in self._drafts.items():
+            live = state.setdefault(self._params[position], {})
+            live.clear()
+            live.update(draft)
+        self._drafts = {}
+        self._state_keys, self._state_values = list(state), list(state.values())
+        pairs = zip(self._names.values(), self._weights, strict=True)
+        self._runs = [
+            (itemgetter(*names), len(names), [state[weight] for _, weight in run])
+            for names, run in groupby(pairs, key=itemgetter(0))
+            if names
+        ]
+
+    def gather(self, groups: Sequence[Group], state: Mapping[Tensor, Any], settings: Settings) -> bool:
+        """Give the plan this step's tensors. False if anything has changed that calls for a new plan."""
+        if not (
+            self._serves(groups, settings)
+            and len(state) == len(self._state_keys)
+            and all(map(is_, state, self._state_keys))
+            and all(map(is_, state.values(), self._state_values))
+        ):
+            return False
+        tensors = list(map(_grad_of, self._params))
+        has_gradient = list(map(is_not, tensors, repeat(None)))
+        tensors += self._weights
+        try:
+            for getter, count, owned in self._runs:
+                tensors += chain.from_iterable(map(getter, owned)) if count > 1 else map(getter, owned)
+        except KeyError:
+            return False
+        self.has_gradient = has_gradient
+        return self.plan.bind(tensors)
+
+    def stepped_weights(self) -> list[Tensor]:
+        return list(compress(self._params, self.has_gradient))
+
+    def _serves(self, groups: Sequence[Group], settings: Settings) -> bool:
+        lists = list(map(_params_of, groups))
+        return (
+            settings.kernel_key == self._kernel_key
+            and list(map(len, lists)) == self._group_sizes
+            and all(map(is_, chain.from_iterable(lists), self._params))
+        )
+
+
+def _refuse_unfit(param: Tensor, label: str, needs_norms: object) -> None:
+    refuse_sparse(label, "weight", param)
+    if needs_norms and _torch.is_flattened(param):
+        raise ValueError(
+            f"FSDP1 has flattened {label}, so no rank can compute the norms that a trust ratio or "
+            "max_grad_norm needs. Shard with torch.distributed.fsdp.fully_shard (FSDP2) instead."
+        )

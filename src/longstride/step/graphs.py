@@ -1,0 +1,181 @@
+"""Everything about CUDA graphs.
+
+A replay runs no Python. So a step that a graph would get wrong is refused when it is captured, the memory whose
+addresses a graph holds is kept alive, and a later change of an option is passed on at the moment it is made.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from longstride.backends.control import FLOAT32, FLOAT64, RETIRED, RateSource
+from longstride.rule.contract import Group
+from longstride.step.counts import UpdateCounter
+from longstride.step.gather import keys_of, label_of
+from longstride.step.plan import Plan
+from longstride.step.settings import Settings, SettingsReader
+from longstride.step.workspace import Workspace
+
+_RUN_ONCE = "Run this step once outside the CUDA graph before capturing it."
+
+# Nothing tells when a graph is gone, so its small buffers are kept for good.
+_held: list[Any] = []
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work sent to `device` is being recorded in a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_new_plan(tensors: Iterable[Tensor]) -> None:
+    """A plan cannot be built during a capture, as it compiles kernels and allocates pinned memory."""
+    if any(map(is_capturing, {tensor.device for tensor in tensors})):
+        raise RuntimeError(
+            "Before capturing a CUDA graph, run one step outside it, with the same gradients present."
+        )
+
+
+def record_upload(plan: Plan, workspace: Workspace) -> Tensor:
+    """A captured copy reads its source again at each replay, so it gets a source of its own, which is returned."""
+    if not workspace.spares:
+        raise RuntimeError(_RUN_ONCE)
+    source, workspace.is_captured = workspace.spares.pop(), True
+    source.numpy()[:] = workspace.host.numpy()
+    workspace.on_device.copy_(source, non_blocking=True)
+    _held.append((plan, source))
+    return source
+
+
+@dataclass
+class _Captured:
+    """One captured step, with the numbers that its replays now upload from `source`."""
+
+    workspace: Workspace
+    source: Tensor
+    settings: Settings
+    rates: list[RateSource]
+
+
+class Graphs:
+    """The captured steps of one optimizer."""
+
+    def __init__(self, reader: SettingsReader, counter: UpdateCounter) -> None:
+        self._reader, self._counter = reader, counter
+        self._state: list[Any] = []
+        self.captured: list[_Captured] = []
+
+    def check(self, plan: Plan) -> None:
+        """Raise if replays of this step would be wrong, and warn if they will come to an end."""
+        groups, workspace = self._counter.groups, plan.workspaces[0]
+        params = [param for group in groups for param in group["params"]]
+        for key, param in zip(keys_of(groups), params, strict=True):
+            if param.requires_grad and param.grad is None:
+                raise RuntimeError(
+                    f"A CUDA graph would leave {label_of(key)} out for good, as it has no gradient now. "
+                    "Give it one, or set its requires_grad to False."
+                )
+        if len(plan.workspaces) > 1:
+            devices = [each.device for each in plan.workspaces]
+            raise RuntimeError(f"A CUDA graph cannot capture a step over several devices: {devices}.")
+        if self._reader.has_mutable_values:
+            raise RuntimeError("A CUDA graph cannot follow an option that is a tensor or a list, except lr.")
+        if self._counter.on_device is None or not workspace.spares:
+            raise RuntimeError(_RUN_ONCE)
+        for index, group in enumerate(groups):
+            if isinstance(group["lr"], Tensor) and group["lr"].device != workspace.device:
+                raise RuntimeError(
+                    f"The lr of group {index} is a tensor on another device, which a graph cannot read."
+                )
+        if ends := [table.end for table in self._counter.rates.tables.values() if not table.holds]:
+            warnings.warn(
+                f"This graph has rates up to update {min(ends) - 1} only, since the schedule has no end in sight. "
+                "Later replays move nothing and leave lr as NaN: capture it again before then.",
+                stacklevel=2,
+            )
+
+    def record(
+        self,
+        groups: list[Group],
+        state: Mapping[Any, Any],
+        plan: Plan,
+        settings: Settings,
+        rates: list[RateSource],
+    ) -> None:
+        """In place of a step's upload: capture it, and from now on watch the optimizer's own list of groups."""
+        (workspace,) = plan.workspaces
+        self.captured.append(_Captured(workspace, record_upload(plan, workspace), settings, rates))
+        _held.append((self._counter.on_device, rates, [group["lr"] for group in groups]))
+        self._state += [dict(values) for values in state.values()]
+        self._counter.groups[:] = groups[:] = [WatchedGroup(group, self._pass_on) for group in groups]
+
+    def retire(self, because: str) -> None:
+        """Make the captured steps move nothing from now on."""
+        if self.captured and self._counter.on_device is not None:
+            message = f"{because}, so CUDA graphs of this optimizer's step no longer move anything."
+            warnings.warn(f"{message} Take a step outside a graph, and capture it again.", stacklevel=2)
+            self._counter.on_device.updates[RETIRED].fill_(1)
+        self.captured = []
+
+    def _pass_on(self) -> None:
+        """Give the captured steps the numbers that the groups now have."""
+        if not self.captured:
+            return
+        groups, rates, latest = self._counter.groups, self._counter.rates, self.captured[-1]
+        settings, device = self._reader.read(groups), latest.workspace.device
+        same_clip = (settings.max_grad_norm is None) == (latest.settings.max_grad_norm is None)
+        if (
+            settings.kernel_key != latest.settings.kernel_key
+            or not same_clip
+            or self._reader.has_mutable_values
+        ):
+            raise RuntimeError(
+                "This change needs other kernels than the ones that a CUDA graph has captured."
+            )
+        sources = rates.sources(groups, rates.checked(groups, None, device), None)
+        _held.extend(source.tensor for source in sources if source.tensor is not None and source.last)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # Replays that are under way still read their sources.
+        for step in self.captured:
+            if step.settings.kernel_key == settings.kernel_key:
+                step.settings = settings
+            # A graph goes on reading a tensor lr from where it was captured.
+            pairs = zip(step.rates, sources, strict=True)
+            step.rates = [old if old.kind in (FLOAT32, FLOAT64) else new for old, new in pairs]
+            step.workspace.write_coefficients(step.settings.table)
+            step.workspace.write_sources(step.rates, settings.max_grad_norm)
+            numbers = slice(step.workspace.numbers_end)
+            step.source[numbers] = step.workspace.host[numbers]
+
+
+class WatchedGroup(dict[str, Any]):
+    """A parameter group that reports each assignment, and takes it back if the report raises."""
+
+    def __init__(self, group: Group, report: Callable[[], None]) -> None:
+        super().__init__(group)
+        self._report = report
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def update(self, *args: Any, **changes: Any) -> None:
+        before = dict(self)
+        super().update(*args, **changes)
+        try:
+            rates = before["lr"], self["lr"]
+            if rates[0] is not rates[1] and any(isinstance(rate, Tensor) for rate in rates):
+                raise RuntimeError(
+                    "A CUDA graph has captured where this group's lr comes from. Change a tensor with fill_(), "
+                    "and a number by assigning another; leave a schedule's rate alone, or use ls.Scheduler instead."
+                )
+            self._report()
+        except Exception:
+            self.clear()
+            super().update(before)
+            raise
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)

@@ -1,0 +1,171 @@
+"""How to run rules over a flat list of tensors, and over later lists with the same layouts."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longstride.backends import memory
+from longstride.backends.control import Control, Counts, RateSource, Signals
+from longstride.backends.portable import PortableBucket
+from longstride.backends.protocol import Entry
+from longstride.backends.selection import BackendSelector
+from longstride.rule.maths import scalar_dtype
+from longstride.step import shards, sorting
+from longstride.step.bind import Binding
+from longstride.step.settings import Settings
+from longstride.step.workspace import Workspace
+
+Deferred = list[Callable[[], None]]
+
+
+class Plan:
+    """Building a plan changes no tensor, and raises if one cannot be served.
+
+    Between `release` and `bind` it holds none of them.
+
+    Args:
+        settings: Only the rules and the switches are kept; the numbers come with each step.
+        entries: Which tensors belong together.
+        tensors: The flat list.
+        weight_count: How many positions there are, with those that have no entry.
+        selector: The choice of back end.
+        earlier: The plan that knows the entries which are idle now.
+
+    Attributes:
+        workspaces: One for each device. The first makes the control vector for all.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        entries: Sequence[Entry],
+        tensors: list[Any],
+        weight_count: int,
+        selector: BackendSelector,
+        earlier: "Plan | None" = None,
+    ) -> None:
+        present = [entry for entry in entries if not entry.is_idle(tensors)]
+        for entry in present:
+            for name, tensor in entry.columns(tensors).items():
+                sorting.refuse_sparse(entry.label, name, tensor)
+        binding = Binding(entries, tensors, earlier._binding if earlier else None)
+        self._binding: Binding = binding
+        self._described: dict[int, sorting.Description] = dict(earlier._described) if earlier else {}
+        for entry in present:
+            sharding = shards.sharding_of(tensors[entry.leading])
+            description = sorting.describe(entry, binding.local, sharding, binding.overlapping, selector)
+            self._described[entry.position] = description
+        shardings = sorting.into_buckets(entries, self._described, settings, selector)
+        self.entries, self.buckets = entries, list(shardings)
+        self._meshes = shards.mesh_sums(shardings, weight_count)
+        self._unsharded = [bucket for bucket, sharding in shardings.items() if sharding is None]
+        self._split = [each for each, sharding in shardings.items() if sharding and each.spec.sum_count]
+        self._reordered = [entry for entry in entries if self._described[entry.position].is_reordered]
+        self._order: Tensor | None = None
+
+        devices = list(dict.fromkeys(bucket.device for bucket in self.buckets)) or [torch.device("cpu")]
+        self.workspaces = [
+            Workspace(device, [each for each in self.buckets if each.device == device], settings.table)
+            for device in devices
+        ]
+        self.workspaces.sort(key=lambda each: (type(each.control) is Control, each.is_host))
+        if not all(isinstance(bucket, PortableBucket) for bucket in self.buckets):
+            binding.compile()
+        self._hand_out()
+
+    def bind(self, tensors: list[Any]) -> bool:
+        """Take the tensors of a new step. False if they need another plan."""
+        if fits := self._binding.follow(tensors):
+            self._hand_out()
+        return fits
+
+    def release(self) -> None:
+        self._binding.local = []
+        for bucket in self.buckets:
+            bucket.bind(())
+
+    def buffers(self) -> list[Tensor]:
+        """The device memory that a step of this plan uses, and that is kept for the next."""
+        controls = [workspace.control for workspace in self.workspaces]
+        held = [value for owner in (*self.buckets, *controls) for value in vars(owner).values()]
+        held += [tensor for each in self.workspaces for tensor in (each.on_device, each.buffers.control)]
+        held += [rows for adder in self._meshes for rows in adder.rows.values()]
+        return [value for value in held if isinstance(value, Tensor)]
+
+    def grad_squares(self) -> Tensor:
+        """A vector on the first device whose total is the squared norm of all the gradients, over all ranks."""
+        device = self.workspaces[0].device
+        parts = [bucket.grad_squares(per_entry=False) for bucket in self._unsharded]
+        parts += [adder.total_of_grad_squares() for adder in self._meshes]
+        parts = [part.to(device, scalar_dtype(device)) for part in parts]
+        if len(parts) == 1:
+            return parts[0]
+        return torch.cat(parts) if parts else torch.zeros(1, dtype=scalar_dtype(device), device=device)
+
+    def grad_squares_per_entry(self) -> Tensor:
+        """Each entry's squared gradient norm, over all ranks. It may be memory that the next call overwrites."""
+        sums = {bucket: bucket.grad_squares(per_entry=True) for bucket in self.buckets}
+        for adder in self._meshes:
+            adder.complete({bucket: vector[:, None] for bucket, vector in sums.items()})
+        first, *others = sums.values()
+        if not others:
+            return first
+        if self._order is None:
+            order = np.argsort([entry.position for bucket in self.buckets for entry in bucket.entries])
+            self._order = memory.to_device(order, first.device)
+        return torch.cat([first, *(part.to(first) for part in others)])[self._order]
+
+    def tick(self, counts: Counts, rates: Sequence[RateSource], signals: Signals) -> None:
+        """Count the step and make its control vector on the first device, and give that to the others."""
+        first, *others = self.workspaces
+        first.control.tick(counts, rates, signals)
+        for workspace in others:
+            workspace.control.follow(first.buffers.control)
+
+    def run(self, *, may_skip: bool, defer: bool = False) -> Deferred:
+        """The three stages. With `defer`, the work that `torch.compile` can trace is returned instead of done."""
+        deferred: Deferred = []
+        for bucket in self.buckets:
+            if bucket in self._split:
+                bucket.before(may_skip=may_skip)
+            elif defer and isinstance(bucket, PortableBucket):
+                # A copy, because the bucket itself lets go of its tensors before this is called.
+                deferred.append(partial(copy(bucket).step, may_skip=may_skip))
+            else:
+                bucket.step(may_skip=may_skip)
+        for adder in self._meshes:
+            adder.complete({bucket: bucket.sums for bucket in self._split})
+        for bucket in self._split:
+            bucket.after(may_skip=may_skip)
+        return deferred
+
+    def any_gradient(self) -> bool:
+        """Whether any gradient on any rank is not zero. Waits for the devices."""
+        grads = [self._binding.local[entry.slots["grad"]] for entry in self.entries]
+        found = any(bool(grad.any()) for grad in grads if grad is not None)
+        for adder in self._meshes:
+            found = bool(adder.all_reduce(adder.zeros(1) + found))
+        return found
+
+    def _hand_out(self) -> None:
+        """Give the workspaces the addresses, and the buckets the tensors."""
+        local, footprint = self._binding.local, self._binding.footprint
+        addresses = footprint.addresses
+        if self._reordered:
+            local = self._binding.local = list(local)
+            addresses = addresses.copy()
+            for entry in self._reordered:
+                if (grad := local[slot := entry.slots["grad"]]) is not None:
+                    local[slot] = torch.empty_like(local[entry.leading], dtype=grad.dtype).copy_(grad)
+                    addresses[slot] = local[slot].data_ptr()
+        if footprint.moved or self._reordered:
+            for workspace in self.workspaces:
+                workspace.write_addresses(addresses)
+            footprint.moved = False
+        for bucket in self.buckets:
+            bucket.bind(local)

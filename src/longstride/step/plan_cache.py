@@ -1,0 +1,81 @@
+"""Plans for callers that keep no object between calls: each thread reuses its most recent ones."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from longstride.backends import memory
+from longstride.backends.protocol import Entry
+from longstride.backends.selection import BackendSelector
+from longstride.rule.contract import Coefficients, Rule
+from longstride.step import graphs
+from longstride.step.plan import Plan
+from longstride.step.settings import Settings, switches
+
+_PLANS_KEPT = 8
+_recent = threading.local()
+_selector = cache(BackendSelector)
+
+
+class _Kept(NamedTuple):
+    key: Any
+    plan: Plan
+    streams: list[Any]
+
+    def serves(self, tensors: list[Tensor]) -> bool:
+        """Calls on two streams may run at once, so each has buffers of its own. A capture can make none."""
+        is_capturing = any(graphs.is_capturing(workspace.device) for workspace in self.plan.workspaces)
+        return (is_capturing or _streams(self.plan) == self.streams) and self.plan.bind(tensors)
+
+
+@contextmanager
+def planned(
+    rule: Rule,
+    coefficients: Coefficients,
+    columns: Mapping[str, Sequence[Tensor]],
+    backend: str,
+    *,
+    group_each: bool = False,
+) -> Iterator[Plan]:
+    """A plan that is bound to the tensors, with the coefficients on its devices.
+
+    With `group_each`, every entry is a group of its own, so that it can have its own rate.
+    """
+    tensors = [tensor for column in columns.values() for tensor in column]
+    count = len(tensors) // len(columns)
+    groups = count if group_each else 1
+    table = np.array([list(coefficients.values())], dtype=np.float64).repeat(groups, axis=0)
+    key = (rule, backend, count, list(columns), switches(coefficients))
+    plans: list[_Kept] = vars(_recent).setdefault("plans", [])
+    kept = next((each for each in plans if each.key == key and each.serves(tensors)), None)
+    if kept is None:
+        graphs.refuse_new_plan(tensors)
+        slots = [
+            {name: place * count + index for place, name in enumerate(columns)} for index in range(count)
+        ]
+        entries = [
+            Entry(f"tensor {index}", index, index * group_each, slots[index]) for index in range(count)
+        ]
+        settings = Settings([rule] * groups, [coefficients] * groups, [], None, table, key)
+        plan = Plan(settings, entries, tensors, count, _selector(backend))
+        kept = _Kept(key, plan, _streams(plan))
+    plans[:] = [kept, *(other for other in plans if other is not kept)][:_PLANS_KEPT]
+    try:
+        for workspace in kept.plan.workspaces:
+            workspace.write_coefficients(table)
+            if graphs.is_capturing(workspace.device):
+                graphs.record_upload(kept.plan, workspace)
+            else:
+                workspace.send()
+        yield kept.plan
+    finally:
+        kept.plan.release()
+
+
+def _streams(plan: Plan) -> list[Any]:
+    return [memory.current_stream(workspace.device) for workspace in plan.workspaces]

@@ -1,0 +1,116 @@
+"""Refuses tensors that no back end can take, and sorts the rest into buckets that can share a kernel."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from longstride.backends import memory
+from longstride.backends.portable import PortableBucket
+from longstride.backends.protocol import STEP, Bucket, Entry
+from longstride.backends.selection import BackendSelector
+from longstride.rule import codecs
+from longstride.rule.contract import Coefficients
+from longstride.rule.stages import KernelSpec
+from longstride.step.settings import Settings
+from longstride.step.shards import Sharding
+
+_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+class Description(NamedTuple):
+    """All that it takes to sort an entry, so that a later plan can keep it while it is idle.
+
+    Attributes:
+        is_reordered: Whether a kernel can read the gradient only from a copy in the weight's order.
+    """
+
+    backend: type[Bucket]
+    device: torch.device
+    columns: tuple[tuple[str, torch.dtype], ...]
+    sharding: Sharding | None
+    size: int
+    is_reordered: bool
+
+
+def describe(
+    entry: Entry,
+    local: Sequence[Any],
+    sharding: Sharding | None,
+    overlapping: set[int],
+    selector: BackendSelector,
+) -> Description:
+    """Raises if the entry cannot be served."""
+    columns, first = entry.columns(local), local[entry.leading]
+    dtypes = {name: tensor.dtype for name, tensor in columns.items()}
+    for codec in codecs.for_columns(dtypes).values():
+        for name, shape in codec.shapes(first.shape).items():
+            _refuse_unusable(entry.label, name, columns[name], shape, first.device)
+    backend = selector.choose(entry.label, columns, overlaps=not overlapping.isdisjoint(entry.slots.values()))
+    grad = columns.get("grad", first)
+    is_reordered = backend is not PortableBucket and not (
+        memory.is_dense(grad) and memory.same_order(grad, first) and not grad.is_neg()
+    )
+    if is_reordered:
+        selector.warn_once(
+            "reordered",
+            f"The gradient of {entry.label} is not laid out in memory as its weight is, so every step "
+            "has to copy it first.",
+        )
+    return Description(backend, first.device, tuple(dtypes.items()), sharding, first.numel(), is_reordered)
+
+
+def into_buckets(
+    entries: Sequence[Entry],
+    described: Mapping[int, Description],
+    settings: Settings,
+    selector: BackendSelector,
+) -> dict[Bucket, Sharding | None]:
+    """The buckets, each with the sharding of its entries. `described` goes by position."""
+    alike: dict[tuple[Any, ...], list[Entry]] = {}
+    for entry in entries:
+        key = (settings.rules[entry.group], STEP in entry.slots, *described[entry.position][:4])
+        alike.setdefault(key, []).append(entry)
+    buckets = {}
+    for (rule, counted, backend, device, columns, sharding), members in alike.items():
+        groups = [settings.coefficients[group] for group in sorted({entry.group for entry in members})]
+        spec = KernelSpec(rule, columns, counted, _known_coefficients(groups))
+        backend = selector.trusted(backend, members[0].label, spec, list(groups[0].values()), device)
+        sizes = [described[entry.position].size for entry in members]
+        buckets[backend(spec, members, sizes, device)] = sharding
+    return buckets
+
+
+def refuse_sparse(label: str, name: str, tensor: Tensor) -> None:
+    if tensor.layout != torch.strided:
+        raise ValueError(
+            f"The {name} of {label} is sparse ({tensor.layout}), and longstride takes dense tensors only. "
+            "Build the layer with sparse=False, or give this parameter to torch.optim.SparseAdam."
+        )
+
+
+def _refuse_unusable(label: str, name: str, tensor: Tensor, shape: torch.Size, device: torch.device) -> None:
+    if tensor.shape != shape or tensor.device != device:
+        raise ValueError(
+            f"The {name} of {label} has shape {tuple(tensor.shape)} on {tensor.device}, "
+            f"but its weight has shape {tuple(shape)} on {device}."
+        )
+    if name != codecs.REMAINDER and tensor.dtype not in _FLOATS:
+        raise TypeError(
+            f"The {name} of {label} is {tensor.dtype}. Use float32, float64, bfloat16, float16 or complex."
+        )
+    if memory.is_addressable(tensor):
+        if not memory.has_storage(tensor):
+            raise ValueError(f"The storage under the {name} of {label} has been freed or shrunk.")
+        if name != "grad" and memory.is_expanded(tensor):
+            raise ValueError(f"The {name} of {label} is an expanded view, which cannot be written: clone it.")
+
+
+def _known_coefficients(groups: Sequence[Coefficients]) -> tuple[tuple[str, type | bool], ...]:
+    def known(name: str, value: float | bool) -> type | bool:
+        if not isinstance(value, bool):
+            return float
+        return value if all(group[name] == value for group in groups) else bool
+
+    return tuple((name, known(name, value)) for name, value in groups[0].items())

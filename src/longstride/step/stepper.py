@@ -1,0 +1,143 @@
+"""One step, after the closure: gather, check, and only then change."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from longstride.backends import control, memory
+from longstride.backends.control import Signals
+from longstride.backends.selection import BackendSelector
+from longstride.rule.contract import Group, Rule
+from longstride.step import graphs
+from longstride.step.counts import UpdateCounter
+from longstride.step.gather import StepTensors
+from longstride.step.plan import Deferred, Plan
+from longstride.step.rates import Schedule
+from longstride.step.settings import Settings, SettingsReader
+
+
+class LastStep(NamedTuple):
+    """What `stats()` needs of the last step that ran."""
+
+    tensors: StepTensors
+    has_gradient: list[bool]
+    settings: Settings
+
+
+class Stepper:
+    """What an optimizer carries from one step to the next, apart from its state. None of it is saved.
+
+    Attributes:
+        clipped_by: If the last step had a `max_grad_norm`, the control vector that holds the norm it saw.
+    """
+
+    def __init__(
+        self,
+        rule: Rule,
+        backend: str,
+        groups: Sequence[Group] = (),
+        schedules: Sequence[Schedule | None] = (),
+    ) -> None:
+        self.reader, self.selector = SettingsReader(rule), BackendSelector(backend)
+        self.counter = UpdateCounter(groups, schedules)
+        self._graphs = graphs.Graphs(self.reader, self.counter)
+        self._streams: list[Any] = []
+        self.forget()
+
+    def forget(self) -> None:
+        """Let go of the parameters and their state."""
+        self._tensors: StepTensors | None = None
+        self.last: LastStep | None = None
+        self.clipped_by: Tensor | None = None
+
+    def leave_device(self, because: str) -> None:
+        """Call before changing the groups or their counts, which the device's counts and graphs cannot follow."""
+        self._graphs.retire(because)
+        self.counter.leave_device()
+
+    def step(
+        self, groups: list[Group], state: dict[Tensor, Any], signals: Signals, *, defer: bool
+    ) -> Deferred:
+        """With `defer`, the arithmetic that `torch.compile` can trace is returned instead of done."""
+        settings, tensors = self.reader.read(groups), self._tensors
+        if tensors is None or not tensors.gather(groups, state, settings):
+            graphs.refuse_new_plan(param for group in groups for param in group["params"])
+            tensors = StepTensors(groups, state, settings, self.selector, earlier=tensors)
+        plan = tensors.plan
+        try:
+            if not state and self.counter.rates.were_zeroed(groups) and not plan.any_gradient():
+                # Distributed checkpointing's dummy step, whose only purpose is to make the state.
+                self._keep(tensors, state)
+                return []
+            first = plan.workspaces[0]
+            if because := self.counter.why_outdated(None if first.is_host else first.device):
+                self.leave_device(because)
+            begin = self._begin_on_host if first.is_host else self._begin_on_device
+            is_applied = begin(groups, state, plan, settings, signals)
+            self.clipped_by = None if settings.max_grad_norm is None else first.buffers.control
+            deferred = []
+            if is_applied:
+                self._keep(tensors, state)
+                deferred = plan.run(may_skip=not self.counter.host_knows, defer=defer)
+                torch.autograd.graph.increment_version(tensors.stepped_weights())
+                self.last = LastStep(tensors, tensors.has_gradient, settings)
+            self.counter.count(skipped=not is_applied)
+            return deferred
+        finally:
+            plan.release()
+
+    def _begin_on_host(
+        self, groups: list[Group], _: Any, plan: Plan, settings: Settings, signals: Signals
+    ) -> bool:
+        """Make the control vector. False if an overflow skips the step."""
+        (workspace,) = plan.workspaces
+        rates = self.counter.rates.checked(groups, self.counter.next_update(), None)
+        workspace.write_coefficients(settings.table)
+        if settings.max_grad_norm is not None:
+            signals = signals._replace(grad_squares=plan.grad_squares())
+        control.on_host(workspace.buffers.control.numpy(), rates, signals, settings.max_grad_norm)
+        return signals.found_inf is None or not signals.found_inf
+
+    def _begin_on_device(
+        self, groups: list[Group], state: dict[Tensor, Any], plan: Plan, settings: Settings, signals: Signals
+    ) -> bool:
+        """Have the device make the control vector. It alone will know if the step is skipped."""
+        counter, first = self.counter, plan.workspaces[0]
+        rates = counter.rates.checked(groups, counter.next_update(), first.device)
+        if capturing := graphs.is_capturing(first.device):
+            self._graphs.check(plan)
+        else:
+            # Tables of rates save an upload, and a capture, which may come at any time, cannot make them.
+            with_tables = signals.found_inf is not None or first.device.type in ("cuda", "cpu")
+            counter.prepare(first.device, with_tables=with_tables, was_replayed=bool(self._graphs.captured))
+            self._protect_buffers(plan)
+        if capturing or signals.found_inf is not None:
+            counter.stop_counting_along()
+
+        sources = counter.rates.sources(groups, rates, counter.next_update())
+        first.write_sources(sources, settings.max_grad_norm)
+        for workspace in plan.workspaces:
+            workspace.write_coefficients(settings.table)
+            if capturing:
+                self._graphs.record(groups, state, plan, settings, sources)
+            else:
+                workspace.send()
+        if settings.max_grad_norm is not None:
+            signals = signals._replace(grad_squares=plan.grad_squares())
+        assert counter.on_device is not None
+        plan.tick(counter.on_device, sources, signals)
+        return True
+
+    def _protect_buffers(self, plan: Plan) -> None:
+        """When a step comes on another stream than the last, tell the allocator what it will use there."""
+        streams = [memory.current_stream(workspace.device) for workspace in plan.workspaces]
+        if streams != self._streams:
+            self._streams = streams
+            memory.use_on_current_stream([*plan.buffers(), *self.counter.buffers()])
+
+    def _keep(self, tensors: StepTensors, state: dict[Tensor, Any]) -> None:
+        if tensors is not self._tensors:
+            tensors.commit(state)
+            self._tensors = tensors
