@@ -2,9 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import random
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,12 +15,11 @@ from torch import Tensor, nn
 
 import longstride as ls
 from longstride.bench import models, targets
-from longstride.bench.contenders import CONTENDERS, Contender, Maker
+from longstride.bench.contenders import CONTENDERS, Contender, Maker, rebuilt
 from longstride.bench.models import Shapes
+from longstride.bench.rows import Row, compared
 from longstride.bench.targets import Comparison
 from longstride.bench.timing import Runner, Timing, interleave
-
-Row = dict[str, Any]
 
 _CHECKED_STEPS = 2
 # torch's float32 norm, which timm uses, is itself off by a fraction of a percent on BERT's embedding.
@@ -26,12 +27,19 @@ _DISAGREEMENT_ALLOWED = 0.02
 
 
 class Field:
-    """One model's starting weights and gradients, from which each contender gets its own copy of the weights."""
+    """One model's starting weights and gradients, from which each contender gets its own copy of the weights.
+
+    At each step, a new choice of `idle_count` weights has no gradient. It is the same for every contender.
+    """
 
     def __init__(
-        self, shapes: Shapes, device: torch.device, place: Callable[[Tensor], Tensor] | None = None
+        self,
+        shapes: Shapes,
+        device: torch.device,
+        place: Callable[[Tensor], Tensor] | None = None,
+        idle_count: int = 0,
     ) -> None:
-        self.size = sum(map(math.prod, shapes))
+        self.size, self._idle_count = sum(map(math.prod, shapes)), idle_count
         self._start = models.random_tensors(shapes, 0.05, device, seed=0)
         self._grads = models.random_tensors(shapes, 0.01, device, seed=1)
         if place is not None:
@@ -55,12 +63,14 @@ class Field:
         weights = [weight.to(dtype, copy=True).requires_grad_() for weight in self._start]
         if dtype not in self._pools:
             self._pools[dtype] = [[grad.to(dtype, copy=True) for grad in self._grads] for _ in range(2)]
-        optimizer, pools = make(weights), itertools.cycle(self._pools[dtype])
+        optimizer, pools, chooser = make(weights), itertools.cycle(self._pools[dtype]), random.Random(0)
 
         def prepare() -> None:
             """As after a backward pass, the gradients are freshly written, and not where they last were."""
             for weight, grad, values in zip(weights, next(pools), self._grads, strict=True):
                 weight.grad = grad.copy_(values)
+            for weight in chooser.sample(weights, self._idle_count):
+                weight.grad = None
 
         for _ in range(_CHECKED_STEPS):
             prepare()
@@ -80,23 +90,44 @@ class Session:
         notes: Why a peer was left out.
     """
 
-    def __init__(self, device: torch.device, rounds: int, *, compiled: bool) -> None:
-        self.device, self.rounds, self.compiled = device, rounds, compiled
+    def __init__(
+        self, device: torch.device, rounds: int, *, compiled: bool, baseline: ModuleType | None = None
+    ) -> None:
+        self.device, self.rounds, self.compiled, self.baseline = device, rounds, compiled, baseline
         self.notes: set[str] = set()
 
     def model(self, name: str) -> Iterator[Row]:
         field = Field(models.SHAPES[name](), self.device)
         for suite in targets.SUITES:
             timings = self._race(field, ["copy", *_names(suite)])
-            for row in self._rows(name, suite, timings):
+            for row in compared(name, suite, timings, self.device):
                 for key, contender in (("gb_per_s", row["ours"]), ("copy_gb_per_s", "copy")):
                     moved = field.size * (CONTENDERS[contender].bytes_moved or 0)
                     row[key] = moved / timings[contender].wall_ms / 1e6
                 yield row
+        if self.baseline is not None:
+            yield from self._against_baseline(name, field, self.baseline)
+
+    def _against_baseline(self, case: str, field: Field, baseline: ModuleType) -> Iterator[Row]:
+        for comparison in targets.NO_SLOWER:
+            name, contender = comparison.ours, CONTENDERS[comparison.ours]
+            runners = {name: field.enter(name, contender)}
+            runners[targets.BASELINE] = field.enter(name, contender._replace(make=rebuilt(name, baseline)))
+            timings = interleave(runners, self.device, 2 * self.rounds)
+            yield from compared(f"{case}, against the baseline", [comparison], timings, self.device)
+
+    def experts(self) -> Iterator[Row]:
+        """As in a mixture of experts, another half of the weights has gradients at each step."""
+        field = Field([(4096,)] * 400, self.device, idle_count=200)
+        runners = self._runners(field, _names([targets.EXPERTS]))
+        timings = interleave(runners, self.device, 20 * self.rounds)
+        yield from compared(
+            "another half of 400 tensors at each step", [targets.EXPERTS], timings, self.device
+        )
 
     def overhead(self) -> Iterator[Row]:
         timings = self._race(Field([(64,)] * 2000, self.device), _names([targets.OVERHEAD]))
-        yield from self._rows("2,000 tensors of 64 elements", [targets.OVERHEAD], timings)
+        yield from compared("2,000 tensors of 64 elements", [targets.OVERHEAD], timings, self.device)
 
     def scaling(self) -> Iterator[Row]:
         ours, (tenth,) = targets.TENFOLD.ours, targets.TENFOLD.peers
@@ -105,7 +136,7 @@ class Session:
             fields = {tenth: Field([(size,)] * count, self.device), ours: Field(shapes, self.device)}
             runners = {name: field.enter(ours, CONTENDERS[ours]) for name, field in fields.items()}
             timings = interleave(runners, self.device, self.rounds)
-            yield from self._rows(f"ten times the {case}", [targets.TENFOLD], timings)
+            yield from compared(f"ten times the {case}", [targets.TENFOLD], timings, self.device)
 
     def training(self) -> Iterator[Row]:
         for case, build in (("LeNet", models.lenet), ("a small transformer", models.transformer)):
@@ -114,7 +145,7 @@ class Session:
                 optimizer, backward = self._trainee(build, CONTENDERS[name].make)
                 runners[name] = Runner(partial(_both, backward, optimizer.step))
             timings = interleave(runners, self.device, 10 * self.rounds)
-            yield from self._rows(f"training step of {case}", [targets.WHOLE_STEP], timings)
+            yield from compared(f"training step of {case}", [targets.WHOLE_STEP], timings, self.device)
 
     def noise(self) -> Iterator[Row]:
         ours, (plain,) = targets.NOISE_SCALE.ours, targets.NOISE_SCALE.peers
@@ -127,7 +158,9 @@ class Session:
                 name: Runner(partial(_both, partial(update, noise), step)) for name, noise in noises.items()
             }
             timings = interleave(runners, self.device, 6 * self.rounds)
-            yield from self._rows(f"LeNet, {passes} micro-batches of {size}", [targets.NOISE_SCALE], timings)
+            yield from compared(
+                f"LeNet, {passes} micro-batches of {size}", [targets.NOISE_SCALE], timings, self.device
+            )
 
     def share(self) -> Iterator[Row]:
         runners: dict[str, Runner] = {}
@@ -137,7 +170,9 @@ class Session:
                 optimizer, backward = trainee
                 runners |= {name: Runner(optimizer.step, backward), rest: Runner(backward)}
         timings = interleave(runners, self.device, max(1, self.rounds // 2), fixed=True)
-        for row in self._rows("within a ResNet-50 training step, batch 2", [targets.SHARE_OF_STEP], timings):
+        for row in compared(
+            "within a ResNet-50 training step, batch 2", [targets.SHARE_OF_STEP], timings, self.device
+        ):
             shares = {
                 side: row[f"{side}_ms"] / (row[f"{side}_ms"] + timings[rest].wall_ms)
                 for side in ("ours", "peer")
@@ -157,7 +192,7 @@ class Session:
             for key, (step, prepare) in runners.items()
         }
         timings = interleave(runners, self.device, self.rounds, fixed=True)
-        yield from self._rows(f"{name} on {mesh.size()} ranks", [targets.SHARDED], timings)
+        yield from compared(f"{name} on {mesh.size()} ranks", [targets.SHARDED], timings, self.device)
 
     def _trainee(
         self, build: Callable[[], tuple[nn.Module, Tensor]], make: Maker
@@ -198,24 +233,6 @@ class Session:
             cause = str(error).strip().partition("\n")[0][:200]
             self.notes.add(f"Left out {name}: {cause}")
             return None
-
-    def _rows(
-        self, case: str, comparisons: Sequence[Comparison], timings: Mapping[str, Timing]
-    ) -> Iterator[Row]:
-        for comparison in comparisons:
-            if present := [name for name in comparison.peers if name in timings]:
-                ours, peer = timings[comparison.ours], min(timings[name] for name in present)
-                row = {"case": case, "threads": torch.get_num_threads(), "ours": comparison.ours}
-                row |= {"against": comparison.against, "target": comparison.target(case, self.device.type)}
-                row |= {
-                    "ours_ms": ours.wall_ms,
-                    "peer_ms": peer.wall_ms,
-                    "ratio": ours.wall_ms / peer.wall_ms,
-                }
-                for side, timing in (("ours", ours), ("peer", peer)):
-                    details = list(timing._asdict().items())[1:]
-                    row |= {f"{side}_{key}": value for key, value in details if value is not None}
-                yield row
 
 
 def _names(comparisons: Sequence[Comparison]) -> list[str]:

@@ -18,7 +18,7 @@ from longstride.bench import report
 from longstride.bench.models import SHAPES
 
 _MODELS = ["resnet50", "efficientnet-b0", "bert-base"]
-_OTHERS = ["overhead", "scaling", "training", "noise", "share", "first-step"]
+_OTHERS = ["host", "experts", "overhead", "scaling", "training", "noise", "share", "first-step"]
 
 
 def bench(
@@ -50,18 +50,31 @@ def bench(
     nproc: Annotated[
         int, typer.Option(metavar="N", min=1, help="Time LAMB on tensors sharded over N ranks.")
     ] = 1,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER", help="Also time the version of the package longstride that is in FOLDER."
+        ),
+    ] = None,
 ) -> None:
     """Time our optimizer steps beside the peers'."""
     device = device or ("cuda" if torch.cuda.device_count() >= nproc else "cpu")
     cases = case or _MODELS + _OTHERS * (nproc == 1)
     _check(cases, device, nproc, json_file, plot)
+    if baseline and not (baseline / "longstride" / "__init__.py").is_file():
+        raise ValueError(
+            f"--baseline takes a folder that holds the package longstride, and {baseline} does not."
+        )
+    if baseline and (nproc > 1 or {*SHAPES, "host"}.isdisjoint(cases)):
+        raise ValueError(f"--baseline applies to the cases {', '.join(SHAPES)} and host, in one process.")
     cores = max(1, torch.get_num_threads() // nproc)
     counts = threads or (sorted({1, cores}) if device == "cpu" and nproc == 1 else [cores])
     request = {
         "device": device,
         "rounds": rounds,
         "compiled": device == "cuda" if compiled is None else compiled,
-        "cases": [name for name in cases if name != "first-step"],
+        "cases": [name for name in cases if name not in ("host", "first-step")],
+        "baseline": baseline and str(baseline.resolve()),
         "sharded": nproc > 1,
     }
     outcomes = []
@@ -69,6 +82,9 @@ def bench(
         for count in counts:
             print(f"Process {process + 1} of {processes}, {count} thread(s)...", file=sys.stderr, flush=True)
             outcomes.append(_work(request | {"threads": count}, nproc))
+    for _ in range(processes if "host" in cases else 0):
+        on_host = request | {"cases": ["host"], "device": "cpu", "threads": 1}
+        outcomes.append(_work(on_host, 1, {"TRITON_INTERPRET": "1"}))
     results = report.summarise(outcomes, device)
     if "first-step" in cases:
         with tempfile.TemporaryDirectory() as cache:

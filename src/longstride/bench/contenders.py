@@ -174,3 +174,10 @@ CONTENDERS: dict[str, Contender] = {
     "optax lamb": _optax(lambda optax: optax.lamb(1e-3, weight_decay=0.01), _lamb),
     "optax rmsprop": _optax(_optax_rmsprop, _rmsprop_tf),
 }
+
+
+def rebuilt(name: str, package: Any) -> Callable[..., Any]:
+    """What makes one of our contenders, with its class taken from `package`, which is a version of longstride."""
+    make = CONTENDERS[name].make
+    assert isinstance(make, partial)
+    return partial(getattr(package, make.func.__name__), **make.keywords)

@@ -13,8 +13,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from longstride.bench.cases import Row
 from longstride.bench.models import SHAPES
+from longstride.bench.rows import Row
 
 _IDENTITY = ("case", "threads", "ours", "against", "target")
 _CHART = {
@@ -75,14 +75,18 @@ def _cells(row: Row) -> dict[str, str]:
     cells = {
         "ours": row["ours"],
         "against": row["against"],
-        "our ms": f"{row['ours_ms']:.2f}",
-        "their ms": f"{row['peer_ms']:.2f}",
+        "our ms": f"{row['ours_ms']:.3f}",
+        "their ms": f"{row['peer_ms']:.3f}",
         "ratio": f"{row['ratio']:.2f}",
         "spread": f"{min(row['ratios']):.2f}-{max(row['ratios']):.2f}",
         "target": "" if row["met"] is None else f"{row['target']:.2f} {'met' if row['met'] else 'missed'}",
     }
     if "gb_per_s" in row:
         cells["GB/s (copy)"] = f"{row['gb_per_s']:.0f} ({row['copy_gb_per_s']:.0f})"
+    for key in ("launches", "uploads"):
+        if key in row:
+            met = "met" if row[key] <= row[f"most_{key}"] else "missed"
+            cells[f"{key} (target)"] = f"{row[key]:.0f} ({row[f'most_{key}']:.0f} {met})"
     pairs = {
         "share": ("share of the step", ".1%"),
         "host_ms": ("host ms", ".2f"),

@@ -36,7 +36,7 @@ _FUSED_SGD, _FUSED_ADAMW = ("torch SGD, fused",), ("torch AdamW, fused",)
 # The contenders of a suite are in memory together, and take turns.
 SUITES = [
     [
-        Comparison("SGD", _FUSED_SGD, 0.9, 1.05),
+        Comparison("SGD", _FUSED_SGD, 1.0, 0.8),
         Comparison("SGD", ("torch SGD, foreach",)),
         Comparison("LARS", _FUSED_SGD, 1.15, 1.5, 1.35),
         Comparison("LARC", _FUSED_SGD, 1.15, 1.5, 1.35),
@@ -48,7 +48,7 @@ SUITES = [
     ],
     [
         Comparison("Adam", ("torch Adam, fused",)),
-        Comparison("AdamW", _FUSED_ADAMW, 0.9, 1.05),
+        Comparison("AdamW", _FUSED_ADAMW, 1.0, 0.8),
         Comparison("AdamW", ("torch AdamW, foreach",)),
         Comparison("AdamW, clip", ("torch clip, then AdamW",), 1 / 1.2),
         Comparison("AdamW, bfloat16", ("AdamW",), 1.0),
@@ -71,8 +71,32 @@ SUITES = [
 ]
 
 OVERHEAD = Comparison("AdamW", _FUSED_ADAMW, 0.5)
+EXPERTS = Comparison("AdamW", _FUSED_ADAMW, 1.0, 1.0)
 TENFOLD = Comparison("LAMB", ("a tenth of it",), 11.0)
 WHOLE_STEP = Comparison("AdamW", _FUSED_ADAMW, 1.0)
 NOISE_SCALE = Comparison("with NoiseScale", ("without",), 1.03)
 SHARE_OF_STEP = Comparison("LARS", _both_paths("timm Lars"))
 SHARDED = Comparison("LAMB", _both_paths("timm Lamb"), 1 / 5, 1 / 5)
+
+BASELINE, EMPTY = "the baseline", "an empty step"
+NO_SLOWER = [
+    Comparison(name, (BASELINE,), 1.0, 1.0)
+    for name in (
+        "SGD",
+        "LARS",
+        "AdamW",
+        "AdamW, clip",
+        "AdamW, bfloat16",
+        "LAMB",
+        "LAMB, bfloat16",
+        "RMSprop",
+    )
+]
+
+# The most launches and uploads in a step without a clip.
+LAUNCHES, UPLOADS = {"SGD": 2, "AdamW": 2, "LARS": 4, "LAMB": 4}, 1
+
+
+def host_time(name: str) -> list[Comparison]:
+    """The target holds with version 0.1.0 as the baseline."""
+    return [Comparison(name, (EMPTY,)), Comparison(name, (BASELINE,), 1 / 3)]

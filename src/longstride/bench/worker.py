@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -11,8 +12,10 @@ import torch
 import torch.distributed as dist
 
 import longstride as ls
-from longstride.bench.cases import Row, Session
+from longstride.bench import baseline, host
+from longstride.bench.cases import Session
 from longstride.bench.models import SHAPES
+from longstride.bench.rows import Row
 
 
 def _first_step(device: torch.device) -> dict[str, Any]:
@@ -25,12 +28,17 @@ def _first_step(device: torch.device) -> dict[str, Any]:
     return {"seconds": perf_counter() - start}
 
 
-def _measure(request: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    session = Session(device, request["rounds"], compiled=request["compiled"])
+def _measure(request: dict[str, Any], device: torch.device, scratch: Path) -> dict[str, Any]:
+    other = request["baseline"] and baseline.load(Path(request["baseline"]), scratch)
+    session = Session(device, request["rounds"], compiled=request["compiled"], baseline=other)
     rows: list[Row] = []
     for case in request["cases"]:
         if dist.is_initialized():
             rows += session.sharded(case)
+        elif case == "host" and find_spec("triton") is None:
+            session.notes.add("Left out the case 'host': Triton is not installed.")
+        elif case == "host":
+            rows += host.measure(request["rounds"], other)
         else:
             rows += session.model(case) if case in SHAPES else getattr(session, case)()
     return {"rows": rows, "notes": sorted(session.notes)}
@@ -47,7 +55,7 @@ def main(request: dict[str, Any], output: Path) -> None:
     elif device.type == "cpu" and request["threads"] == 1 and hasattr(os, "sched_setaffinity"):
         # JAX takes its number of threads from the cores that the process may use.
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    result = _first_step(device) if request.get("first_step") else _measure(request, device)
+    result = _first_step(device) if request.get("first_step") else _measure(request, device, output.parent)
     if not dist.is_initialized() or dist.get_rank() == 0:
         output.write_text(json.dumps(result))
     if dist.is_initialized():
