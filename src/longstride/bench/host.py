@@ -5,6 +5,7 @@ being run, which leaves the checks, the rates and the upload to be timed.
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -53,7 +54,13 @@ def measure(rounds: int, baseline: ModuleType | None) -> Iterator[Row]:
             optimizer.step()
         return Runner(optimizer.step, prepare)
 
-    with patch.object(InterpretedFunction, "run", lambda kernel, *_, **__: launches.append(kernel)):
+    def launch(*arguments: Any, **options: Any) -> Any:
+        """Returns what stands for a compiled kernel, which on any grid is this function again."""
+        launches.append(None)
+        return compiled
+
+    compiled: Any = defaultdict(lambda: launch)
+    with patch.object(InterpretedFunction, "run", launch):
         for name, most_launches in targets.LAUNCHES.items():
             comparisons = targets.host_time(name)
             runners = {name: runner(ls, name), targets.EMPTY: runner(ls, None)}

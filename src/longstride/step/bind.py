@@ -44,6 +44,7 @@ class Binding:
 
     Attributes:
         local: The real numbers that this rank holds of each tensor, until the plan lets go of them.
+        needs_tensors: Whether `local` is of use. If not, it may hold dicts in the place of tensors.
         overlapping: The slots that shared memory with another when this was built.
     """
 
@@ -53,10 +54,10 @@ class Binding:
         shard_parts, specs = _torch.local_shards(tensors), _torch.shard_specs(tensors)
         self._by_name: dict[tuple[int, str], Expected] = {}
         self._expected = [Expected()] * len(tensors)
-        owners, is_written = list(range(len(tensors))), [False] * len(tensors)
+        owners, self._names = list(range(len(tensors))), ["grad"] * len(tensors)
         for entry in entries:
             for name, slot in entry.slots.items():
-                owners[slot], is_written[slot] = entry.slots.get("grad", slot), name != "grad"
+                owners[slot], self._names[slot] = entry.slots.get("grad", slot), name
                 if earlier is not None and entry.is_idle(tensors):
                     expected = earlier._by_name[entry.position, name]
                 else:
@@ -66,7 +67,8 @@ class Binding:
         self._owners, self._specs = owners, [each.shard_spec for each in self._expected]
         self._has_shards = any(spec is not None for spec in self._specs)
         self._converts = any(each.is_converted for each in self._expected)
-        self.footprint = Footprint(self._expected, owners, is_written)
+        self.footprint = Footprint(self._expected, owners, [name != "grad" for name in self._names])
+        self.needs_tensors = self._has_shards or self._converts
         self.footprint.take(self._addresses(self.local))
         self.overlapping = self.footprint.find_overlapping()
 
@@ -74,19 +76,23 @@ class Binding:
         """From here on, check in compiled code if every tensor is plain memory."""
         is_plain = all(each.layout is None or each.layout[-1] is not None for each in self._expected)
         if is_plain and (check := selection.compiled_check()) is not None:
-            self._compiled = check(self.footprint, [each.dims for each in self._expected])
+            self._compiled = check(self.footprint, [each.dims for each in self._expected], self._names)
             self._compiled.matches(self.local, record=True)
 
     def follow(self, tensors: list[Any]) -> bool:
-        """Take a new step's tensors. False if anything but their addresses calls for another plan."""
-        if len(tensors) != len(self._expected) or (self._has_shards and not self._same_shards(tensors)):
+        """Take a new step's tensors. False if anything but their addresses calls for another plan.
+
+        A slot may hold a dict, which has the tensor under the slot's name.
+        """
+        if len(tensors) != len(self._expected):
             return False
-        if self._converts:
-            tensors = self._converted(tensors)
-        elif self._has_shards:
-            tensors = _torch.local_shards(tensors)
+        if self.needs_tensors:
+            tensors = self._looked_up(tensors)
+            if self._has_shards and not self._same_shards(tensors):
+                return False
+            tensors = self._converted(tensors) if self._converts else _torch.local_shards(tensors)
         is_confirmed = self._compiled is not None and self._compiled.matches(tensors)
-        if not is_confirmed and not self._matches_in_python(tensors):
+        if not is_confirmed and not self._matches_in_python(self._looked_up(tensors)):
             return False
         footprint = self.footprint
         if footprint.may_overlap or self.overlapping:
@@ -107,6 +113,10 @@ class Binding:
             return False
         self.footprint.take(addresses)
         return self._compiled is None or self._compiled.matches(local, record=True)
+
+    def _looked_up(self, items: Sequence[Any]) -> list[Any]:
+        pairs = zip(items, self._names, strict=True)
+        return [item.get(name) if isinstance(item, dict) else item for item, name in pairs]
 
     def _present(self, tensors: Sequence[Any]) -> list[bool]:
         return [tensors[owner] is not None for owner in self._owners]

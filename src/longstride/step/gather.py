@@ -1,8 +1,8 @@
 """Finds the tensors of a step in an optimizer's groups and state."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain, compress, groupby, repeat
-from operator import attrgetter, is_, is_not, itemgetter
+from itertools import chain, compress
+from operator import is_, itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -17,7 +17,7 @@ from longstride.step.plan import Plan
 from longstride.step.settings import Settings
 from longstride.step.sorting import refuse_sparse
 
-_grad_of, _params_of = attrgetter("grad"), itemgetter("params")
+_params_of = itemgetter("params")
 
 
 def keys_of(groups: Sequence[Group]) -> list[str | int]:
@@ -41,7 +41,8 @@ class StepTensors:
     plan's weights, then their state.
 
     Building this makes the state that is missing but changes nothing, so any refusal leaves the optimizer as it
-    was; `commit` then installs the state. Later steps call `gather`, whose loops all run in C.
+    was; `commit` then installs the state. Later steps call `gather`, which puts a weight's state
+    dict in the place of each of its tensors, and leaves looking them up to the compiled check.
 
     Attributes:
         keys: Every parameter's name or position.
@@ -59,7 +60,7 @@ class StepTensors:
         self._kernel_key, self.keys = settings.kernel_key, keys_of(groups)
         self._params = list(chain.from_iterable(map(_params_of, groups)))
         self._group_sizes = [len(group["params"]) for group in groups]
-        grads = list(map(_grad_of, self._params))
+        grads: list[Any] = [param.grad for param in self._params]
         self.has_gradient = [grad is not None for grad in grads]
         if earlier is not None and not earlier._serves(groups, settings):
             earlier = None
@@ -97,12 +98,8 @@ class StepTensors:
             live.update(draft)
         self._drafts = {}
         self._state_keys, self._state_values = list(state), list(state.values())
-        pairs = zip(self._names.values(), self._weights, strict=True)
-        self._runs = [
-            (itemgetter(*names), len(names), [state[weight] for _, weight in run])
-            for names, run in groupby(pairs, key=itemgetter(0))
-            if names
-        ]
+        pairs = zip(self._weights, self._names.values(), strict=True)
+        self._after_grads = [*self._weights, *(state[weight] for weight, names in pairs for _ in names)]
 
     def gather(self, groups: Sequence[Group], state: Mapping[Tensor, Any], settings: Settings) -> bool:
         """Give the plan this step's tensors. False if anything has changed that calls for a new plan."""
@@ -113,19 +110,12 @@ class StepTensors:
             and all(map(is_, state.values(), self._state_values))
         ):
             return False
-        tensors = list(map(_grad_of, self._params))
-        has_gradient = list(map(is_not, tensors, repeat(None)))
-        tensors += self._weights
-        try:
-            for getter, count, owned in self._runs:
-                tensors += chain.from_iterable(map(getter, owned)) if count > 1 else map(getter, owned)
-        except KeyError:
-            return False
-        self.has_gradient = has_gradient
-        return self.plan.bind(tensors)
+        grads = [param.grad for param in self._params]
+        self.has_gradient = [grad is not None for grad in grads]
+        return self.plan.bind(grads + self._after_grads)
 
     def stepped_weights(self) -> list[Tensor]:
-        return list(compress(self._params, self.has_gradient))
+        return self._params if all(self.has_gradient) else list(compress(self._params, self.has_gradient))
 
     def _serves(self, groups: Sequence[Group], settings: Settings) -> bool:
         lists = list(map(_params_of, groups))

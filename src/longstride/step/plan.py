@@ -74,7 +74,9 @@ class Plan:
             for device in devices
         ]
         self.workspaces.sort(key=lambda each: (type(each.control) is Control, each.is_host))
-        if not all(isinstance(bucket, PortableBucket) for bucket in self.buckets):
+        portable = [isinstance(bucket, PortableBucket) for bucket in self.buckets]
+        binding.needs_tensors |= any(portable) or bool(self._reordered)
+        if not all(portable):
             binding.compile()
         self._hand_out()
 

@@ -1,9 +1,10 @@
 """`Binding`'s check of a step's tensors, as one compiled loop. It reads only what torch keeps on the host."""
 
 import ctypes
+from collections import namedtuple
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba.extending import register_jitable
@@ -15,31 +16,16 @@ from longstride.backends.protocol import IDLE
 
 _TYPE_OFFSET = object.__basicsize__ - 8
 
-_OWNER, _IS_WRITTEN, _SPAN, _NULL, _NEXT, _TYPE, _KEYS, _DTYPE, _DEVICE, _DIM, _SHAPE = range(11)
-"""A slot's record: these ten numbers, then the size and the stride of each dimension."""
+_OWNER, _IS_WRITTEN, _SPAN, _NULL, _NAME, _NEXT, _TYPE, _KEYS, _DTYPE, _DEVICE, _DIM, _SHAPE = range(12)
+"""A slot's record: these eleven numbers, then the size and the stride of each dimension."""
 
-_Job = NamedTuple(  # type: ignore[misc]
-    "_Job",
-    [
-        (name, int)
-        for name in (
-            *_torch.NativeAccess._fields,
-            *(
-                "list_item",
-                "none",
-                "count",
-                "records",
-                "addresses",
-                "known",
-                "written_count",
-                "starts",
-                "ends",
-            ),
-            *("records_now", "matches", "moved", "may_overlap", "answer"),
-        )
-    ],
+_FIELDS = (
+    *_torch.NativeAccess._fields,
+    *("list_item", "dict_item", "none", "dict_type", "count", "records", "addresses", "known"),
+    *("written_count", "starts", "ends", "records_now", "matches", "moved", "may_overlap", "answer"),
 )
-_AT: Any = _Job(*range(len(_Job._fields)))
+_Job = namedtuple("_Job", _FIELDS)  # type: ignore[misc]
+_AT: Any = _Job(*range(len(_FIELDS)))
 """The place of each of the 64-bit integers that `_check` is given the address of."""
 
 
@@ -52,18 +38,20 @@ class CompiledCheck:
             return "this build of torch does not let compiled code read them"
         return compiler.obstacle()
 
-    def __init__(self, footprint: Any, dims: Sequence[int]) -> None:
-        """Takes a `step.bind.Footprint`, and each slot's number of dimensions."""
+    def __init__(self, footprint: Any, dims: Sequence[int], names: Sequence[str]) -> None:
+        """Takes a `step.bind.Footprint`, and each slot's number of dimensions and name."""
         lengths = _SHAPE + 2 * np.array(dims, dtype=np.int64)
         self._records = np.zeros(lengths.sum(), dtype=np.int64)
-        fields = (footprint.owners, footprint.is_written, footprint.spans, footprint.null, lengths)
+        keys = list(map(id, names))
+        fields = (footprint.owners, footprint.is_written, footprint.spans, footprint.null, keys, lengths)
         self._records[(lengths.cumsum() - lengths)[:, None] + np.arange(_TYPE)] = np.stack(fields, axis=1)
-        self._footprint, self._check = footprint, _compiled()
-        list_item = ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value
+        self._footprint, self._names, self._check = footprint, names, _compiled()
+        getters = (ctypes.pythonapi.PyList_GetItem, ctypes.pythonapi.PyDict_GetItemWithError)
         arrays = (self._records, footprint.addresses, footprint.known)
         self._job = (ctypes.c_int64 * len(_AT))(
             *_torch.native_access(),  # type: ignore[misc]
-            *(list_item, id(None), len(dims), *(array.ctypes.data for array in arrays)),
+            *(ctypes.cast(getter, ctypes.c_void_p).value for getter in getters),
+            *(id(None), id(dict), len(dims), *(array.ctypes.data for array in arrays)),
             *(len(footprint.starts), footprint.starts.ctypes.data, footprint.ends.ctypes.data),
         )
 
@@ -133,7 +121,9 @@ def _check(tensors: int, address: int) -> None:
         place += 8 * record[_NEXT]
         if call_for_address(job[_AT.list_item], (tensors, record[_OWNER])) != job[_AT.none]:
             tensor = call_for_address(job[_AT.list_item], (tensors, slot))
-            if not _has_layout(address, record, tensor):
+            if integers(tensor + _TYPE_OFFSET)[0] == job[_AT.dict_type]:
+                tensor = call_for_address(job[_AT.dict_item], (tensor, record[_NAME]))
+            if not tensor or not _has_layout(address, record, tensor):
                 return
             start = _ask(address, _AT.data_ptr, tensor + job[_AT.handle_offset])
             if start == -1 or start == record[_NULL]:
@@ -153,4 +143,4 @@ def _check(tensors: int, address: int) -> None:
 def _compiled() -> Callable[[list[Any], ctypes.Array[ctypes.c_int64]], None]:
     # This kind of call keeps the GIL, so no other thread changes a tensor while it is read.
     prototype = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_void_p)
-    return prototype(compiler.compile_function(_check, compiler.digest("check", _Job._fields)).address)
+    return prototype(compiler.compile_function(_check, compiler.digest("check", _FIELDS)).address)

@@ -50,7 +50,8 @@ class Launch:
             # The interpreter computes with NumPy, also on the side of a `where` that is not taken.
             with np.errstate(all="ignore"):
                 compiled = self.kernel[(self._programs,)](*first, *self._arguments, **OPTIONS)
-            self._compiled = None if INTERPRETED else compiled[self._programs, 1, 1]
+            # The interpreter compiles nothing, and returns None.
+            self._compiled = None if compiled is None else compiled[self._programs, 1, 1]
 
 
 @triton.jit(do_not_specialize=["count"])
