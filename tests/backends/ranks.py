@@ -99,6 +99,21 @@ def fsdp2_equals_one_process():
             assert ("portable" in optimizer.backends_used) == (backend == "portable")
 
 
+def sharded_experts_that_go_idle_equal_one_process():
+    plain = [weight.detach().to(DEVICE).requires_grad_() for weight in tensors()]
+    mesh = line()
+    params = [nn.Parameter(distribute_tensor(weight.detach().clone(), mesh, [Shard(0)])) for weight in plain]
+    optimizers = [build("LAMB", weights) for weights in (plain, params)]
+    for step in range(6):
+        give_gradients(plain, step)
+        plain[step % len(plain)].grad = None
+        for param, weight in zip(params, plain, strict=True):
+            param.grad = None if weight.grad is None else distribute_tensor(weight.grad, mesh, [Shard(0)])
+        for optimizer in optimizers:
+            optimizer.step()
+        assert_near(whole(params), plain, 1e-5)
+
+
 def state_is_sharded_like_its_parameter_and_a_rank_with_only_empty_shards_keeps_count():
     (weight,) = tensors([(1, 6)], dtype=torch.bfloat16)
     param = nn.Parameter(distribute_tensor(weight.detach().to(DEVICE), line(), [Shard(0)]))

@@ -1,5 +1,6 @@
 """The check before a step, compiled and in Python: it passes what is usual, and notices all that is not."""
 
+from collections import OrderedDict
 from itertools import combinations
 
 import pytest
@@ -73,6 +74,20 @@ def test_it_follows_what_moves_and_what_goes_idle(compiled):
     binding.footprint.moved = False
     assert binding.follow([another, grad])
     assert not binding.footprint.moved
+
+
+@both_ways
+@pytest.mark.parametrize("kind", [dict, OrderedDict])
+def test_it_looks_state_up_in_its_dict_at_every_step(kind, compiled):
+    grad, state = torch.ones(3), kind(exp_avg=torch.ones(3))
+    binding = Binding([Entry("", 0, 0, {"grad": 0, "exp_avg": 1})], [grad, state["exp_avg"]], None)
+    if compiled:
+        binding.compile()
+    state["exp_avg"] = torch.ones(3)
+    assert binding.follow([grad, state])
+    assert binding.footprint.addresses[1] == state["exp_avg"].data_ptr()
+    for other in ({"exp_avg": torch.ones(4)}, {"exp_avg": state}, {}):
+        assert not binding.follow([grad, kind(other)])
 
 
 @both_ways

@@ -24,6 +24,7 @@ CHECKS = {
         "an_overflow_in_one_shard_makes_every_rank_skip",
         "ddp_replicas_stay_bit_identical_whatever_their_threads",
         "a_gradient_that_becomes_a_partial_sum_between_steps_is_added_up",
+        "sharded_experts_that_go_idle_equal_one_process",
         "flattened_shards_are_refused",
         "the_noise_scale_under_ddp_is_that_of_linear_regression_and_is_refused_under_fsdp2",
         "saves_a_checkpoint_in_mid_warm_up",

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import longstride as ls
-from longstride.backends.numba import compiler, threads, work
+from longstride.backends.numba import compiler, loops, threads, work
 from longstride.rule import stages
 from tests.support import assert_same, build, every_optimizer, give_gradients, params_of, run, tensors
 
@@ -43,6 +43,18 @@ def test_any_number_of_threads_gives_the_same_bits(name, backend):
     expected = result(name, 1, backend)
     for count in (2, 3):
         assert_same(result(name, count, backend), expected)
+
+
+@pytest.mark.parametrize("name", ["SGD", "LARS"])
+def test_each_processors_tuning_gives_the_same_bits(name, monkeypatch, request):
+    tunings = {loops.tuning_for(each) for each in (["+avx512f"], ["+sse4a"], ["+sse4a", "+avx512f"])}
+    assert len(tunings) == 3
+    expected = result(name, 1)
+    request.addfinalizer(compiler.compiled_stage.cache_clear)
+    for tuning in tunings:
+        monkeypatch.setattr(loops, "tuning_for", lambda _, tuning=tuning: tuning)
+        compiler.compiled_stage.cache_clear()
+        assert_same(result(name, 1), expected)
 
 
 def test_many_more_threads_than_cores_change_nothing_and_torch_keeps_its_setting():

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,7 +31,7 @@ def test_the_shapes_are_those_of_the_real_bert():
 
 def test_the_command_writes_a_table_a_file_and_a_chart(tmp_path):
     outputs = ["--json", tmp_path / "bench.json", "--plot", tmp_path / "bench.png"]
-    chosen = [part for case in ("lenet", "overhead", "training") for part in ("--case", case)]
+    chosen = [part for case in ("lenet", "experts", "overhead", "training") for part in ("--case", case)]
     done = bench(*chosen, "--device", "cpu", "--threads", "1", "--processes", "2", "--rounds", "1", *outputs)
     assert done.returncode == 0, done.stderr
     results = json.loads((tmp_path / "bench.json").read_text())
@@ -47,6 +48,17 @@ def test_the_command_writes_a_table_a_file_and_a_chart(tmp_path):
         assert f"{row['ratio']:.2f}" in done.stdout
     assert "--compiled" in done.stdout
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_hosts_time_is_taken_beside_another_version_with_the_launches_counted(tmp_path):
+    options = ["--processes", "1", "--rounds", "1", "--baseline", Path(ls.__file__).parents[1]]
+    done = bench("--case", "host", *options, "--json", tmp_path / "bench.json")
+    assert done.returncode == 0, done.stderr
+    rows = json.loads((tmp_path / "bench.json").read_text())["rows"]
+    counts = {
+        row["ours"]: (row["launches"], row["uploads"]) for row in rows if row["against"] == "the baseline"
+    }
+    assert counts == {"SGD": (2, 1), "AdamW": (2, 1), "LARS": (4, 1), "LAMB": (4, 1)}
 
 
 def test_the_chart_writes_long_times_in_full(tmp_path):
@@ -92,7 +104,11 @@ def test_every_step_gets_gradients_at_other_addresses():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--case", "resnet"], "Did you mean 'resnet50'"), (["--json", "no/such/folder.json"], "Cannot write")],
+    [
+        (["--case", "resnet"], "Did you mean 'resnet50'"),
+        (["--json", "no/such/folder.json"], "Cannot write"),
+        (["--baseline", "."], "holds the package"),
+    ],
 )
 def test_bad_input_is_refused_before_any_timing(arguments, message):
     done = bench(*arguments)

@@ -88,9 +88,12 @@ class Binding:
             return False
         if self.needs_tensors:
             tensors = self._looked_up(tensors)
-            if self._has_shards and not self._same_shards(tensors):
-                return False
-            tensors = self._converted(tensors) if self._converts else _torch.local_shards(tensors)
+        if self._has_shards and not self._same_shards(tensors):
+            return False
+        if self._converts:
+            tensors = self._converted(tensors)
+        elif self._has_shards:
+            tensors = _torch.local_shards(tensors)
         is_confirmed = self._compiled is not None and self._compiled.matches(tensors)
         if not is_confirmed and not self._matches_in_python(self._looked_up(tensors)):
             return False

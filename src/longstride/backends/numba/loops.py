@@ -48,12 +48,14 @@ class Tuning(NamedTuple):
 
 
 def tuning_for(features: Collection[str]) -> Tuning:
-    """Only AMD's processors have SSE4a. Their own prefetcher does best on plain loops.
+    """The tuning that was quickest on Skylake for Intel's processors, and on Zen 3 and Zen 4 for AMD's.
 
-    Intel's stops at every page, and a core there reads faster from more places at once. But tensors tend to
-    start at the same place in a page, so more streams than L1 has ways evict each other.
+    Intel's own prefetcher stops at every page, while AMD's is only slowed by ours. Before Zen 4, a core reads
+    faster from more places at once. But tensors tend to start at the same place in a page, so more streams than
+    L1 has ways evict each other.
     """
-    return Tuning(0, 0) if "+sse4a" in features else Tuning(1024, 8)
+    is_amd, is_zen4_or_later = "+sse4a" in features, "+sse4a" in features and "+avx512f" in features
+    return Tuning(prefetch_bytes=0 if is_amd else 1024, most_streams=0 if is_zen4_or_later else 8)
 
 
 def emit(
