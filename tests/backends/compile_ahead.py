@@ -58,6 +58,8 @@ def take_steps():
     for dtype in (torch.float64, torch.bfloat16, torch.float16):
         run(build("LAMB", tensors(dtype=dtype), "triton"), 1)
     run(build("RMSprop", tensors(), "triton", centered=True, clip_grad_value=1.0), 1)
+    # Without state there are no step counters, and the list of their addresses is empty.
+    run(build("SGD", tensors([(1,)]), "triton", momentum=0.0), 1)
 
     first, *others = params = tensors(dtype=torch.bfloat16)
     for param in params if hasattr(first, "grad_dtype") else ():

@@ -45,9 +45,9 @@ class Workspace:
             places.append(np.arange(start, start + part.size).reshape(part.shape))
             self._array.view(part.dtype)[places[-1]] = part
             view = self.on_device[start : start + part.size]
-            views.append(
-                (view.view(torch.int64) if part.dtype == np.int64 and part.size else view).view(part.shape)
-            )
+            # A device without float64 has only the portable back end, which reads no addresses.
+            holds_addresses = part.dtype == np.int64 and view.dtype == torch.float64
+            views.append((view.view(torch.int64) if holds_addresses else view).view(part.shape))
         self._coefficient_places, self._source_places = places[:2]
         self._address_places = np.concatenate(
             [places[2], *(each[:, COUNTER:].ravel() for each in places[3:])]
