@@ -1,7 +1,10 @@
 """Small recipes, and ways to run them in this process or in real ones."""
 
+import contextlib
+import itertools
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -122,10 +125,18 @@ def command(*arguments, status=0, **options):
     return finish(start("-m", "longstride", *arguments, **options), status)
 
 
+# Seconds pass before a rank listens on its port, and meanwhile the system may give any port from 32768 up to
+# another socket. So the ports are lower than that, and each of pytest's workers has its own.
+_FIRST_PORT = 20000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = itertools.cycle(random.Random().sample(range(_FIRST_PORT, _FIRST_PORT + 500), 500))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in itertools.islice(_PORTS, 500):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", port))
+            return port
+    raise OSError(f"No port is free among the 500 from {_FIRST_PORT}.")
 
 
 def torchrun_node(node, nodes, ranks, port, *arguments, **options):
