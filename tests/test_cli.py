@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from longstride.train.recipe_file import bundled, load_recipe
+from longstride.train.recipe.file import bundled, load_recipe
 from tests.train import files
 from tests.train.helpers import command, finish, result, start, table, write_recipe
 

@@ -11,7 +11,7 @@ import torch
 import typer
 
 from longstride import cli
-from longstride.train.recipe_file import load_recipe
+from longstride.train.recipe.file import load_recipe
 from tests.train.helpers import finish, free_port, torchrun_node
 
 ROOT = Path(__file__).parents[1]

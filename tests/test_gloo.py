@@ -12,7 +12,8 @@ import atexit, sys, time, torch, torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 import longstride as ls
-from longstride.train import cluster, recipe_file
+from longstride.train.distributed import cluster
+from longstride.train.recipe import file as recipe_file
 
 rank, folder, use = int(sys.argv[1]), sys.argv[2], sys.argv[3]
 dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
@@ -47,7 +48,7 @@ atexit.register(last_collective)
 AT_FORK = """
 import os, weakref, numpy as np, torch, torch.distributed as dist
 from longstride import _gloo
-from longstride.train import batches
+from longstride.train.data import batches
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 dist.barrier()
@@ -70,7 +71,8 @@ assert held_at_fork == [0], held_at_fork
 # Rank 0 is late for a last collective, so rank 1's thread still holds its tensor when the model is freed.
 AT_FREEING = """
 import sys, time, torch, torch.distributed as dist
-from longstride.train import cluster, parallel, recipe_file
+from longstride.train.distributed import cluster, parallel
+from longstride.train.recipe import file as recipe_file
 
 rank, folder = int(sys.argv[1]), sys.argv[2]
 dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)

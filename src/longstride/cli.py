@@ -16,8 +16,8 @@ from longstride._messages import printable, unknown
 from longstride._signals import Stopped
 from longstride.bench.command import bench
 from longstride.train.errors import TrainingError
-from longstride.train.recipe import Recipe
-from longstride.train.recipe_file import bundled, load_recipe
+from longstride.train.recipe.file import bundled, load_recipe
+from longstride.train.recipe.keys import Recipe
 
 app = typer.Typer(
     add_completion=False,
@@ -95,7 +95,7 @@ def schedule(
     overrides: SetOption = None,
 ) -> None:
     """Show the learning rates of recipes, without training."""
-    from longstride.train import preview
+    from longstride.train.recipe import preview
 
     runs = [preview.preview(name, _load(name, data, overrides)) for name in names]
     if plot is not None:

@@ -13,8 +13,8 @@ import torch
 
 from longstride.train.data import load_data
 from longstride.train.main import train
-from longstride.train.recipe import DataTable
-from longstride.train.recipe_file import validate
+from longstride.train.recipe.file import validate
+from longstride.train.recipe.keys import DataTable
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from longstride.train import checkpoint, main
 from longstride.train.errors import TrainingError
-from longstride.train.recipe_file import validate
+from longstride.train.recipe.file import validate
 from tests.train import own
 
 

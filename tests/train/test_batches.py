@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from longstride.train.batches import Splitter, load, training_pieces
-from longstride.train.units import Timeline
+from longstride.train.data.batches import Splitter, load, training_pieces
+from longstride.train.recipe.units import Timeline
 from tests.train import own
 
 

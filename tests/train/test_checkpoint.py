@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from longstride.train.errors import Interrupted, TrainingError
 from longstride.train.main import train
-from longstride.train.recipe_file import load_recipe
+from longstride.train.recipe.file import load_recipe
 from tests.train import own
 from tests.train.helpers import (
     FIXTURES,
@@ -100,7 +100,9 @@ def test_a_signal_cuts_an_evaluation_short_and_the_resumed_run_makes_up_for_it(t
 
 
 def test_a_signal_while_the_results_are_written_is_obeyed_after_them(tmp_path, monkeypatch):
-    monkeypatch.setattr("longstride.train.report.save_curves", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(
+        "longstride.train.report.reporter.save_curves", lambda *_: signal.raise_signal(signal.SIGTERM)
+    )
     with pytest.raises(Interrupted, match="Stopped by SIGTERM"):
         run(tmp_path, table())
     assert result(tmp_path)["steps"] == 12

@@ -13,7 +13,7 @@ import torchvision
 from longstride.train.data import cifar, count_examples, small
 from longstride.train.data.download import download
 from longstride.train.errors import TrainingError
-from longstride.train.recipe import DataTable
+from longstride.train.recipe.keys import DataTable
 from tests.train import files
 from tests.train.helpers import OWN, load
 

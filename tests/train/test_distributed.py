@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 
-from longstride.train.recipe_file import load_recipe
+from longstride.train.recipe.file import load_recipe
 from tests.train import own
 from tests.train.helpers import (
     OWN,

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from longstride.train.batches import Splitter, training_pieces
+from longstride.train.data.batches import Splitter, training_pieces
 from longstride.train.errors import Interrupted, TrainingError
-from longstride.train.preview import draw, preview
-from longstride.train.recipe_file import load_recipe, validate
+from longstride.train.recipe.file import load_recipe, validate
+from longstride.train.recipe.preview import draw, preview
 from tests.train.helpers import assert_same_weights, logged, random_table, run, table
 
 STAGES = [[0, 4], ["0.5 epochs", 8], ["2 epochs", 20]]

@@ -11,7 +11,7 @@ from PIL import ExifTags, Image
 from longstride.train.data import load_data
 from longstride.train.errors import TrainingError
 from longstride.train.pretrained import normalization_of
-from longstride.train.recipe_file import validate
+from longstride.train.recipe.file import validate
 from tests.train import files
 from tests.train.helpers import assert_same_weights, load, run, table
 

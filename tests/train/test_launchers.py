@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from longstride import _launcher
 from longstride._launcher import Placement
-from longstride.train.rendezvous import open_store
+from longstride.train.distributed.rendezvous import open_store
 from tests.train.helpers import (
     OWN,
     ROOT,

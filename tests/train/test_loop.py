@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import longstride as ls
 from longstride.train.errors import Diverged, TrainingError
-from longstride.train.recipe_file import load_recipe, validate
+from longstride.train.recipe.file import load_recipe, validate
 from tests.train import own
 from tests.train.helpers import OWN, assert_same_weights, checkpoints, logged, result, run, table, weights
 

@@ -3,8 +3,8 @@ import tomllib
 import pytest
 
 from longstride.train.errors import TrainingError
-from longstride.train.recipe import Recipe
-from longstride.train.recipe_file import bundled, differences, load_recipe, to_toml
+from longstride.train.recipe.file import bundled, differences, load_recipe, to_toml
+from longstride.train.recipe.keys import Recipe
 from tests.train.helpers import FIXTURES, ROOT
 
 TEXT = """\

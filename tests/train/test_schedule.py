@@ -2,9 +2,9 @@ import pytest
 
 from longstride import schedules
 from longstride.train.errors import TrainingError
-from longstride.train.preview import key_steps, preview
-from longstride.train.recipe_file import load_recipe, validate
-from longstride.train.schedule import build_schedule
+from longstride.train.recipe.file import load_recipe, validate
+from longstride.train.recipe.preview import key_steps, preview
+from longstride.train.recipe.schedule import build_schedule
 from tests.train.helpers import table
 
 

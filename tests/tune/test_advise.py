@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from longstride.train.recipe_file import load_recipe
+from longstride.train.recipe.file import load_recipe
 from longstride.tune import survey
 from longstride.tune.probe import Probe, Stretch
 from tests.train.helpers import command, result, table, write_recipe

@@ -10,7 +10,7 @@ import time
 import pytest
 import torch
 
-from longstride.train.recipe_file import load_recipe
+from longstride.train.recipe.file import load_recipe
 from longstride.tune import grid, knee
 from tests.train import files, own
 from tests.train.helpers import OWN, assert_same_weights, contents, finish, result, start, table, write_recipe

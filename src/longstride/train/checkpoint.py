@@ -19,13 +19,14 @@ from torch.distributed.checkpoint import state_dict as dcp
 from torch.nn.parallel import DistributedDataParallel
 
 from longstride.optim.groups import regrouped
-from longstride.train import objective, replicas
-from longstride.train.batches import Piece, map_tensors
-from longstride.train.cluster import Cluster
+from longstride.train import objective
+from longstride.train.data.batches import Piece, map_tensors
+from longstride.train.distributed import replicas
+from longstride.train.distributed.cluster import Cluster
 from longstride.train.errors import Diverged, TrainingError
 from longstride.train.models import predict
-from longstride.train.recipe import Recipe
-from longstride.train.recipe_file import differences, validate
+from longstride.train.recipe.file import differences, validate
+from longstride.train.recipe.keys import Recipe
 from longstride.train.run import Run
 from longstride.train.storage import PARTIAL, read_tensors, write_tensors, writing
 

@@ -9,8 +9,8 @@ import torch
 
 from longstride.train import objective
 from longstride.train.data import Examples
+from longstride.train.distributed.parallel import reshard, share
 from longstride.train.models import predict
-from longstride.train.parallel import reshard, share
 from longstride.train.run import Run
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from longstride.train.cluster import Cluster
+from longstride.train.distributed.cluster import Cluster
 from longstride.train.errors import TrainingError
 from longstride.train.storage import writing
 

@@ -11,13 +11,13 @@ import torch
 from longstride._signals import StopRequest, stopped_by
 from longstride.train import checkpoint, objective
 from longstride.train.average import update_average
-from longstride.train.batches import MicroBatch, derive_seed, training_pieces
 from longstride.train.checkpoint import DIVERGED_ADVICE, Progress
+from longstride.train.data.batches import MicroBatch, derive_seed, training_pieces
+from longstride.train.distributed.parallel import reducing_gradients
 from longstride.train.errors import Diverged, Interrupted
 from longstride.train.evaluate import evaluate
 from longstride.train.models import predict
-from longstride.train.parallel import reducing_gradients
-from longstride.train.report import Reporter
+from longstride.train.report.reporter import Reporter
 from longstride.train.run import Run
 
 

@@ -10,13 +10,13 @@ import torch
 from longstride import _launcher, _signals
 from longstride.train import checkpoint
 from longstride.train.checkpoint import Progress
-from longstride.train.cluster import join
+from longstride.train.distributed.cluster import join
+from longstride.train.distributed.launch import launch
 from longstride.train.errors import Diverged, Interrupted, TrainingError
 from longstride.train.folder import claim_folder
-from longstride.train.launch import launch
 from longstride.train.loop import fit, reached_target
-from longstride.train.recipe import Recipe
-from longstride.train.report import Reporter, announce, format_scores, json_safe, say
+from longstride.train.recipe.keys import Recipe
+from longstride.train.report.reporter import Reporter, announce, format_scores, json_safe, say
 from longstride.train.run import MODELS_OWN, Run, prepare
 from longstride.train.storage import write_tensors, write_text
 

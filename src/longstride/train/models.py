@@ -14,7 +14,7 @@ from longstride.train import plugins
 from longstride.train.data import Data
 from longstride.train.errors import TrainingError
 from longstride.train.host import on_host
-from longstride.train.recipe import Count, Table
+from longstride.train.recipe.keys import Count, Table
 
 
 def mlp(input_shape: Sequence[int], num_classes: Count, hidden: Sequence[Count] = (128, 128)) -> nn.Module:

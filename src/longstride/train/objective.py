@@ -14,7 +14,7 @@ from torch.nn import functional
 from longstride.train import plugins
 from longstride.train.data.text import IGNORED
 from longstride.train.errors import TrainingError
-from longstride.train.recipe import Real, Table
+from longstride.train.recipe.keys import Real, Table
 
 Measure = Callable[[Any, Any], Tensor]
 

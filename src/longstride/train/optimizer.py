@@ -8,8 +8,8 @@ import longstride as ls
 from longstride._messages import unknown
 from longstride.train.errors import TrainingError
 from longstride.train.plugins import unknown_option
-from longstride.train.recipe import OptimizerTable, Recipe
-from longstride.train.schedule import Rates
+from longstride.train.recipe.keys import OptimizerTable, Recipe
+from longstride.train.recipe.schedule import Rates
 
 _NAMES = {name.lower(): name for name in ("SGD", "Adam", "AdamW", "RMSprop", "LARS", "LARC", "LAMB")}
 

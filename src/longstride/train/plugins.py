@@ -16,7 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from longstride._messages import unknown
 from longstride.train.errors import TrainingError, describe
-from longstride.train.recipe import Recipe
+from longstride.train.recipe.keys import Recipe
 
 
 def find(kind: str, name: str, built_in: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:

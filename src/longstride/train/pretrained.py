@@ -8,7 +8,7 @@ from longstride._messages import unknown
 from longstride.train import plugins
 from longstride.train.data.normalization import Normalization
 from longstride.train.errors import TrainingError
-from longstride.train.recipe import Table
+from longstride.train.recipe.keys import Table
 
 
 def normalization_of(model: Table) -> Normalization | None:

@@ -12,22 +12,22 @@ import torch
 from torch import nn
 
 from longstride import NoiseScale
-from longstride.train import batches, objective
-from longstride.train.batch_norm import synchronize_batch_norm
-from longstride.train.batches import Fetcher, MicroBatch, Piece, Splitter
-from longstride.train.cluster import Cluster
-from longstride.train.data import Data, Examples, fingerprint, load_data
+from longstride.train import objective
+from longstride.train.data import Data, Examples, batches, fingerprint, load_data
+from longstride.train.data.batches import Fetcher, MicroBatch, Piece, Splitter
+from longstride.train.distributed.batch_norm import synchronize_batch_norm
+from longstride.train.distributed.cluster import Cluster
+from longstride.train.distributed.parallel import parallelize, shard, share
 from longstride.train.errors import TrainingError
 from longstride.train.models import build_model
 from longstride.train.optimizer import build_optimizer
-from longstride.train.parallel import parallelize, shard, share
 from longstride.train.pretrained import normalization_of
-from longstride.train.recipe import Recipe
-from longstride.train.recipe_file import differences
-from longstride.train.schedule import Rates, build_schedule
+from longstride.train.recipe.file import differences
+from longstride.train.recipe.keys import Recipe
+from longstride.train.recipe.schedule import Rates, build_schedule
+from longstride.train.recipe.units import Timeline
 from longstride.train.storage import load_weights
 from longstride.train.try_out import check_suits_masked_text, try_out
-from longstride.train.units import Timeline
 
 MODELS_OWN: Any = object()
 # How many of a folder's images are read to tell whether a resumed run has the data that it began with.

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from longstride._messages import unknown
 from longstride.train import objective
-from longstride.train.batches import MicroBatch
+from longstride.train.data.batches import MicroBatch
 from longstride.train.errors import TrainingError, describe
 from longstride.train.models import predict
-from longstride.train.recipe import Recipe
+from longstride.train.recipe.keys import Recipe
 
 
 @torch.no_grad()

@@ -8,11 +8,11 @@ from typing import Any
 from longstride.train.data import count_examples, load_data
 from longstride.train.errors import TrainingError
 from longstride.train.folder import remove_outdated
-from longstride.train.recipe import Recipe
-from longstride.train.report import say
-from longstride.train.schedule import base_rate, build_schedule, parameters_of, warmup_steps
+from longstride.train.recipe.keys import Recipe
+from longstride.train.recipe.schedule import base_rate, build_schedule, parameters_of, warmup_steps
+from longstride.train.recipe.units import Timeline, canonical_length
+from longstride.train.report.reporter import say
 from longstride.train.storage import write_text
-from longstride.train.units import Timeline, canonical_length
 from longstride.tune import pictures, probe, runner
 from longstride.tune.flags import Flags
 from longstride.tune.grid import with_validation

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from longstride.train.errors import TrainingError
-from longstride.train.schedule import base_rate
+from longstride.train.recipe.schedule import base_rate
 from longstride.tune.grid import Trial, value_of
 from longstride.tune.runner import Outcome
 

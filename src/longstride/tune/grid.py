@@ -14,9 +14,9 @@ from torch import nn
 from longstride.train.data import count_examples
 from longstride.train.errors import TrainingError
 from longstride.train.optimizer import build_optimizer
-from longstride.train.recipe import Recipe
-from longstride.train.schedule import build_schedule
-from longstride.train.units import NUMBER
+from longstride.train.recipe.keys import Recipe
+from longstride.train.recipe.schedule import build_schedule
+from longstride.train.recipe.units import NUMBER
 
 Loader = Callable[[str, Sequence[str]], Recipe]
 """From a recipe's name or path and some overrides to the recipe."""

@@ -11,8 +11,8 @@ from typing import Any
 from longstride.train import plugins
 from longstride.train.data import fingerprint, load_data
 from longstride.train.errors import TrainingError
-from longstride.train.recipe import Recipe
-from longstride.train.report import say
+from longstride.train.recipe.keys import Recipe
+from longstride.train.report.reporter import say
 
 _EXAMPLES_COMPARED = 4096
 

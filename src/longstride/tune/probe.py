@@ -7,12 +7,12 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from longstride import NoiseScale
-from longstride.train.batches import training_pieces
-from longstride.train.cluster import join
+from longstride.train.data.batches import training_pieces
+from longstride.train.distributed.cluster import join
 from longstride.train.evaluate import evaluate
 from longstride.train.loop import update
-from longstride.train.recipe import Recipe
-from longstride.train.recipe_file import validate
+from longstride.train.recipe.file import validate
+from longstride.train.recipe.keys import Recipe
 from longstride.train.run import prepare
 
 FEWEST_UPDATES = 10

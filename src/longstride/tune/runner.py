@@ -13,14 +13,14 @@ import torch
 
 from longstride import _launcher, _signals
 from longstride.train.checkpoint import DIVERGED_ADVICE
-from longstride.train.cluster import Cluster, join
+from longstride.train.distributed.cluster import Cluster, join
+from longstride.train.distributed.launch import run_processes
 from longstride.train.errors import Diverged, Interrupted, TrainingError
 from longstride.train.evaluate import evaluate
 from longstride.train.folder import claim_folder, remove_outdated
-from longstride.train.launch import run_processes
 from longstride.train.main import train
-from longstride.train.recipe_file import differences, load_recipe
-from longstride.train.report import json_safe, say
+from longstride.train.recipe.file import differences, load_recipe
+from longstride.train.report.reporter import json_safe, say
 from longstride.train.run import MODELS_OWN, prepare
 from longstride.train.storage import write_text, writing
 from longstride.tune import inputs

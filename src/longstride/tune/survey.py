@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
+from longstride.train.distributed.launch import launch
 from longstride.train.errors import Diverged, TrainingError
-from longstride.train.launch import launch
-from longstride.train.recipe import Recipe
-from longstride.train.report import say
-from longstride.train.schedule import base_rate
+from longstride.train.recipe.keys import Recipe
+from longstride.train.recipe.schedule import base_rate
+from longstride.train.report.reporter import say
 from longstride.tune import knee, probe
 from longstride.tune.probe import Probe
 

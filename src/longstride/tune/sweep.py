@@ -13,7 +13,7 @@ from rich.table import Table
 
 from longstride._messages import printable, unknown
 from longstride.train.errors import TrainingError
-from longstride.train.report import say
+from longstride.train.report.reporter import say
 from longstride.train.storage import write_text
 from longstride.tune import choice, grid, knee, pictures, runner
 from longstride.tune.choice import Goal, Setting

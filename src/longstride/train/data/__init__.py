@@ -17,7 +17,7 @@ from longstride.train.data.fingerprint import fingerprint
 from longstride.train.data.normalization import Preferred
 from longstride.train.errors import TrainingError
 from longstride.train.host import on_host, seed_host
-from longstride.train.recipe import DataTable
+from longstride.train.recipe.keys import DataTable
 
 __all__ = ["Data", "Examples", "count_examples", "fingerprint", "load_data"]
 

@@ -18,7 +18,7 @@ from longstride.train.data.fingerprint import spread
 from longstride.train.data.images import is_image, read_image
 from longstride.train.data.normalization import Mean, Normalization, Preferred, Std
 from longstride.train.errors import TrainingError
-from longstride.train.recipe import Count, Folded, Real
+from longstride.train.recipe.keys import Count, Folded, Real
 
 _IMAGENET = Normalization((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BeforeValidator, Field
 
 from longstride.train.errors import TrainingError
-from longstride.train.recipe import Real
+from longstride.train.recipe.keys import Real
 
 _Listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Mean = Annotated[list[Real], _Listed]

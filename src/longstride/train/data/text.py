@@ -17,7 +17,7 @@ from longstride.train.data import files
 from longstride.train.data.base import Data
 from longstride.train.data.corpus import find_corpus, read_in_pieces
 from longstride.train.errors import TrainingError
-from longstride.train.recipe import Count, Real
+from longstride.train.recipe.keys import Count, Real
 
 IGNORED = -100
 _TEST_SHARE = 0.05

@@ -12,8 +12,8 @@ from longstride._messages import unknown
 from longstride.schedules import Schedule, config
 from longstride.train.errors import TrainingError
 from longstride.train.plugins import unknown_option
-from longstride.train.recipe import Recipe
-from longstride.train.units import NUMBER, Timeline, canonical_length, parse_length
+from longstride.train.recipe.keys import Recipe
+from longstride.train.recipe.units import NUMBER, Timeline, canonical_length, parse_length
 
 _DECAYS = ("linear", "polynomial", "cosine")
 # The names that shapes and presets have for the values that a recipe gives elsewhere.

@@ -15,8 +15,8 @@ from pydantic import (
 )
 
 from longstride._messages import unknown
-from longstride.train.growth import GrowingTimeline
-from longstride.train.units import NUMBER, Timeline, canonical_length, parse_length
+from longstride.train.recipe.growth import GrowingTimeline
+from longstride.train.recipe.units import NUMBER, Timeline, canonical_length, parse_length
 
 
 def _not_a_boolean(value: Any) -> Any:

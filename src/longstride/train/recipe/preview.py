@@ -13,8 +13,8 @@ from longstride import schedules
 from longstride._messages import printable
 from longstride.train.data import count_examples
 from longstride.train.errors import TrainingError
-from longstride.train.recipe import Recipe
-from longstride.train.schedule import Rates, build_schedule, describe_scaling
+from longstride.train.recipe.keys import Recipe
+from longstride.train.recipe.schedule import Rates, build_schedule, describe_scaling
 from longstride.train.storage import write_atomically
 
 _MOST_POINTS = 20_000

@@ -23,7 +23,7 @@ from longstride import _gloo, _signals, _torch
 from longstride.train.data import Examples
 from longstride.train.errors import TrainingError
 from longstride.train.host import on_host, seed_host
-from longstride.train.units import Timeline
+from longstride.train.recipe.units import Timeline
 
 
 class Piece(NamedTuple):

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from longstride.train.errors import TrainingError
-from longstride.train.units import Place, Timeline, parse_length
+from longstride.train.recipe.units import Place, Timeline, parse_length
 
 
 class _Stage(NamedTuple):

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from longstride._messages import unknown
 from longstride.train.errors import TrainingError
-from longstride.train.recipe import Recipe
+from longstride.train.recipe.keys import Recipe
 
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 16
@@ -34,7 +34,9 @@ _STRINGS_AND_COMMENTS = re.compile(
 
 def bundled() -> dict[str, str]:
     """Map the name of each bundled recipe to its text."""
-    entries = sorted((files("longstride.train") / "recipes").iterdir(), key=lambda entry: entry.name[:-5])
+    entries = sorted(
+        (files("longstride.train.recipe") / "bundled").iterdir(), key=lambda entry: entry.name[:-5]
+    )
     return {e.name.removesuffix(".toml"): e.read_text("utf-8") for e in entries if e.name.endswith(".toml")}
 
 

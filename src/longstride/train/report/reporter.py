@@ -16,14 +16,14 @@ from rich import progress as bars
 from rich.console import Console
 
 from longstride._messages import printable
-from longstride.train.board import Board
 from longstride.train.checkpoint import BEST, Progress
-from longstride.train.curves import save_curves
 from longstride.train.folder import remove_outdated
-from longstride.train.mlperf_log import MlperfLog, rewind_log
-from longstride.train.recipe_file import to_toml
+from longstride.train.recipe.file import to_toml
+from longstride.train.recipe.schedule import describe_scaling
+from longstride.train.report.board import Board
+from longstride.train.report.curves import save_curves
+from longstride.train.report.mlperf_log import MlperfLog, rewind_log
 from longstride.train.run import Run
-from longstride.train.schedule import describe_scaling
 from longstride.train.storage import write_text, writing
 
 _SECONDS_BETWEEN_LINES = 10

@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from longstride.train.cluster import Cluster
-from longstride.train.recipe import Recipe
+from longstride.train.distributed.cluster import Cluster
+from longstride.train.recipe.keys import Recipe
 
 # Below this many weights, a block's own collectives cost more than the memory that they free.
 _SMALLEST_BLOCK = 100_000

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from longstride import _signals
-from longstride.train.cluster import RankFailed
+from longstride.train.distributed.cluster import RankFailed
 from longstride.train.errors import Interrupted, TrainingError
 
 T = TypeVar("T")

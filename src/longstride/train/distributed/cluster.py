@@ -14,11 +14,11 @@ import torch.distributed as dist
 
 from longstride import _gloo, _launcher
 from longstride.train import plugins
-from longstride.train.batches import map_tensors
+from longstride.train.data.batches import map_tensors
+from longstride.train.distributed.rendezvous import open_store
 from longstride.train.errors import Diverged, Interrupted, TrainingError, describe
 from longstride.train.host import seed_host
-from longstride.train.recipe import Recipe
-from longstride.train.rendezvous import open_store
+from longstride.train.recipe.keys import Recipe
 
 T = TypeVar("T")
 

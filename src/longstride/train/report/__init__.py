@@ -1,0 +1,1 @@
+"""What a run prints, and the logs that it writes."""
