@@ -48,7 +48,7 @@ atexit.register(last_collective)
 AT_FORK = """
 import os, weakref, numpy as np, torch, torch.distributed as dist
 from longstride import _gloo
-from longstride.train.data import batches
+from longstride.train.data import batches, fetching
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 dist.barrier()
@@ -56,7 +56,8 @@ if not _gloo._threads():
     assert torch.__version__ < "2.14", "gloo's threads have another name"
     raise SystemExit(77)
 examples = torch.utils.data.TensorDataset(torch.zeros(2), torch.zeros(2))
-loader = batches.load(examples, batches.Splitter(0, 1, 2).split(np.arange(2), 0), seed=0, workers=1, pin_memory=False)
+pieces = batches.Splitter(0, 1, 2).split(np.arange(2), 0)
+loader = fetching.load(fetching.Fetcher(examples, seed=0), pieces, workers=1, pin_memory=False)
 
 held, held_at_fork = weakref.WeakSet(), []
 os.register_at_fork(before=lambda: held_at_fork.append(len(held)))
@@ -71,13 +72,12 @@ assert held_at_fork == [0], held_at_fork
 # Rank 0 is late for a last collective, so rank 1's thread still holds its tensor when the model is freed.
 AT_FREEING = """
 import sys, time, torch, torch.distributed as dist
-from longstride.train.distributed import cluster, parallel
+from longstride.train.distributed import parallel
 from longstride.train.recipe import file as recipe_file
 
 rank, folder = int(sys.argv[1]), sys.argv[2]
 dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-place = cluster.Cluster(torch.device("cpu"), rank, 2)
-model = parallel.parallelize(torch.nn.Linear(2, 2), recipe_file.load_recipe("digits"), place)
+model = parallel.replicate(torch.nn.Linear(2, 2), recipe_file.load_recipe("digits"))
 model(torch.ones(2)).sum().backward()
 time.sleep(1 - rank)
 dist.all_reduce(torch.ones(8), async_op=True)

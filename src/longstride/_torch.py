@@ -66,6 +66,41 @@ def stop_loader(iterator: Any) -> None:
             worker.kill()
 
 
+def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float | list[Tensor]) -> None:
+    """`Tensor.lerp_` of each pair, in a few launches for all."""
+    if tensors:
+        torch._foreach_lerp_(tensors, ends, weight)  # type: ignore[arg-type]
+
+
+def copy_all(tensors: list[Tensor], sources: list[Tensor]) -> None:
+    """`Tensor.copy_` of each pair, in a few launches for all."""
+    if tensors:
+        torch._foreach_copy_(tensors, sources)
+
+
+def add_all(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
+    """The sum of each pair, in a few launches for all."""
+    return list(torch._foreach_add(tensors, others))
+
+
+def stop_timing(ddp: torch.nn.parallel.DistributedDataParallel) -> None:
+    """DDP times its first ten updates and then every hundredth, and waits for the device to do so. Keep the ten."""
+    ddp._set_ddp_runtime_logging_sample_rate(2**31 - 1)
+
+
+def allow_compilations(count: int) -> None:
+    """Raise the number of variants of one function after which `torch.compile` gives up on it."""
+    from torch._dynamo import config
+
+    config.recompile_limit = max(config.recompile_limit, count)
+    config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, count)
+
+
+def is_from_compiler(error: Exception) -> bool:
+    """Whether `torch.compile` itself has failed, and not the code that it ran."""
+    return type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+
+
 def native_library() -> ctypes.CDLL:
     """torch's extension module, through which the symbols of the libraries that it links can be found."""
     return ctypes.CDLL(torch._C.__file__)

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from longstride.train import checkpoint, main
+from longstride.train import main
+from longstride.train.checkpoint import files
 from longstride.train.errors import TrainingError
 from longstride.train.recipe.file import validate
 from tests.train import own
@@ -18,7 +19,7 @@ from tests.train import own
 
 def work(folder):
     dist.init_process_group("gloo")
-    prepare, contiguous, seen, runs = main.prepare, checkpoint._contiguous, {}, []
+    prepare, contiguous, seen, runs = main.prepare, files._contiguous, {}, []
 
     def count_reduction(state, bucket):
         seen["reductions"] += bucket.is_last()
@@ -26,8 +27,8 @@ def work(folder):
 
     def watched_prepare(*arguments, **options):
         runs.append(run := prepare(*arguments, **options))
-        if isinstance(run.parallel_model, DistributedDataParallel):
-            run.parallel_model.register_comm_hook(None, count_reduction)
+        if isinstance(run.parallel_task, DistributedDataParallel):
+            run.parallel_task.register_comm_hook(None, count_reduction)
         return run
 
     main.prepare = watched_prepare
@@ -37,7 +38,7 @@ def work(folder):
         os.environ.update({"TROUBLE": "none 0 0"} | recipe.pop("environment", {}))
         recipe |= recipe.pop("by_rank", {}).get(str(dist.get_rank()), {})
         # Without this step, a load on several ranks goes wrong as it did in release 0.1.0.
-        checkpoint._contiguous = (lambda tensor: tensor) if recipe.pop("scramble", False) else contiguous
+        files._contiguous = (lambda tensor: tensor) if recipe.pop("scramble", False) else contiguous
         try:
             main.train(validate(recipe, name), folder / name, show_progress=False)
             if recipe.get("strategy") != "fsdp":

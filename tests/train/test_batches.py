@@ -4,7 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from longstride.train.data.batches import Splitter, load, training_pieces
+from longstride.train.data.batches import Splitter, training_pieces
+from longstride.train.data.fetching import Fetcher, load
 from longstride.train.recipe.units import Timeline
 from tests.train import own
 
@@ -49,7 +50,7 @@ def test_the_order_is_the_one_that_saved_checkpoints_assume():
 def test_augmentation_depends_on_the_example_and_epoch_alone(workers, micro_batch_size):
     def augmented(workers, micro_batch_size, epoch):
         pieces = Splitter(0, 1, micro_batch_size).split(np.arange(20), epoch)
-        loader = load(own.noisy_points()[0], pieces, seed=0, workers=workers, pin_memory=False)
+        loader = load(Fetcher(own.noisy_points()[0], seed=0), pieces, workers=workers, pin_memory=False)
         return torch.cat([batch.inputs for batch in loader])
 
     assert torch.equal(augmented(workers, micro_batch_size, epoch=1), augmented(0, 20, epoch=1))

@@ -27,7 +27,7 @@ def test_fashion_mnist_reads_as_torchvision_reads_it(tmp_path, inside, compress)
     files.fashion_mnist(tmp_path / "ours" / inside, compress=compress)
     files.fashion_mnist(tmp_path / "theirs" / "FashionMNIST" / "raw", compress=False)
     theirs = torchvision.datasets.FashionMNIST(tmp_path / "theirs")
-    images, labels = load("fashion-mnist", tmp_path / "ours").train.tensors
+    images, labels = torch.utils.data.default_collate(list(load("fashion-mnist", tmp_path / "ours").train))
     assert torch.equal((images[:, 0] * 0.353 + 0.286).mul(255).round().byte(), theirs.data)
     assert torch.equal(labels, theirs.targets)
 
@@ -98,15 +98,6 @@ def test_cifar_reads_the_same_from_its_archive_and_its_folder(tmp_path):
     image, label = packed.test[4]
     assert torch.equal(image, unpacked.test[4][0])
     assert image.mean((0, 2)).argmax() // 3 == label == 4
-
-
-def test_cifar_augments_with_one_cutout_and_leaves_its_source_alone(tmp_path):
-    data = load("cifar10", files.cifar10(tmp_path))
-    before = data.unaugmented[0][0]
-    first, second = data.train[0][0], data.train[0][0]
-    assert (first == 0).all(0).sum() == 64
-    assert not torch.equal(first, second)
-    assert torch.equal(data.unaugmented[0][0], before)
 
 
 def test_a_cifar_pickle_cannot_run_code(tmp_path):

@@ -1,28 +1,32 @@
 """A moving average of the weights, as TensorFlow's ExponentialMovingAverage keeps it."""
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import nn
+
+from longstride import _torch
+
+STATISTICS = ("running_mean", "running_var")
 
 
 @torch.no_grad()
 def update_average(average: nn.Module, model: nn.Module, decay: float, updates: int) -> None:
-    """Move `average` towards `model`, batch-norm statistics included.
+    """Move `average` towards `model`, batch-norm statistics included. Other buffers are copied.
 
     The decay starts low, or with 0.9999 the initial weights would dominate for 10,000 updates.
     """
-    # A tensor, because XLA may compile a new graph for each value of a number.
-    share = 1 - min(decay, (1 + updates) / (10 + updates))
-    weight = torch.tensor(share, dtype=torch.float32, device="cpu")
-    weight = weight.to(next(model.parameters()).device)
-    for averaged, current in zip(average.parameters(), model.parameters(), strict=True):
-        _local(averaged).lerp_(_local(current), weight)
-    for (name, buffer), latest in zip(average.named_buffers(), model.buffers(), strict=True):
-        if name.endswith(("running_mean", "running_var")):
-            buffer.lerp_(latest, weight)
-        else:
-            buffer.copy_(latest)
+    (averaged, copied), (current, latest) = _tensors(average), _tensors(model)
+    weight: float | list[torch.Tensor] = 1 - min(decay, (1 + updates) / (10 + updates))
+    if (device := averaged[0].device).type == "xla":
+        # XLA may compile a new graph for each value of a number.
+        weight = [torch.tensor(weight, dtype=torch.float32, device="cpu").to(device)] * len(averaged)
+    _torch.lerp_all(averaged, current, weight)
+    _torch.copy_all(copied, latest)
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+def _tensors(model: nn.Module) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Those that are averaged, and those that are copied."""
+    averaged = _torch.local_shards(list(model.parameters()))
+    copied: list[torch.Tensor] = []
+    for name, buffer in model.named_buffers():
+        (averaged if name.endswith(STATISTICS) else copied).append(buffer)
+    return averaged, copied

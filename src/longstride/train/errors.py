@@ -2,6 +2,8 @@
 
 from longstride._signals import Stopped
 
+DIVERGED_ADVICE = "The checkpoints are from before that. Try a lower optimizer.lr or a longer warm-up."
+
 
 class TrainingError(Exception):
     """A run cannot start or go on, for a reason that the message gives in full."""

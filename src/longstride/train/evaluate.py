@@ -7,10 +7,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from longstride.train import objective
+from longstride import _torch
 from longstride.train.data import Examples
 from longstride.train.distributed.parallel import reshard, share
-from longstride.train.models import predict
 from longstride.train.run import Run
 
 
@@ -20,7 +19,7 @@ def evaluate(run: Run, is_stopping: Callable[[], bool] = lambda: False) -> dict[
     `is_stopping` is asked after each forward pass, and must give all ranks the same answer. If that is ever
     True, there are no scores.
     """
-    model = run.evaluated_model
+    model = run.evaluated_task.model
     share(model.buffers(), run.cluster)  # Rank 0's batch-norm statistics are the ones that get saved.
     model.eval()
     scores = _score(run, run.data.test, is_stopping)
@@ -34,21 +33,22 @@ def evaluate(run: Run, is_stopping: Callable[[], bool] = lambda: False) -> dict[
 
 @torch.no_grad()
 def _score(run: Run, examples: Examples, is_stopping: Callable[[], bool]) -> dict[str, float]:
-    measures = {"loss": run.loss, **run.metrics}
-    totals, count = np.zeros(len(measures)), 0
+    task, count = run.evaluated_task, 0
+    totals: list[torch.Tensor] = []
     # Sharded weights are gathered in each forward pass, so a rank with nothing to score runs a filler.
-    splitter = replace(run.splitter, empty_fillers=False)
-    with closing(run.load(examples, splitter.split(np.arange(len(examples)), epoch=0))) as loader:
-        for inputs, targets, piece in loader:
-            with run.autocast():
-                outputs = predict(run.evaluated_model, inputs)
-                values = [measure(outputs, targets) for measure in measures.values()]
-            run.cluster.flush()
+    pieces = replace(run.splitter, empty_fillers=False).split(np.arange(len(examples)), epoch=0)
+    with closing(run.loader.load(examples, pieces)) as batches:
+        for inputs, targets, piece in batches:
+            outputs = task.predict(inputs)
+            run.cluster.keep_pace()
+            # In float64, so that a count of right answers is exact on any split.
+            sums = [task.sum_of(name, outputs, targets, torch.float64) for name in task.measures]
             if piece.examples:
-                totals += [objective.total(value, piece.examples) for value in values]
+                totals = _torch.add_all(totals, sums) if totals else sums
                 count += piece.examples
             if not piece.last and is_stopping():
                 return {}
-    *sums, counted = run.cluster.sum([*totals.tolist(), count])
-    scores = {name: total / counted for name, total in zip(measures, sums, strict=True)}
+    own = [total.item() for total in totals] or [0.0] * len(task.measures)
+    *overall, counted = run.cluster.sum([*own, count])
+    scores = {name: total / counted for name, total in zip(task.measures, overall, strict=True)}
     return scores | {"examples": int(counted)}

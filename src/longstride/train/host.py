@@ -1,4 +1,4 @@
-"""The global state of torch, NumPy and Python that data sets depend on."""
+"""The host's side of a run: its global generators, its tensors, and uploads from it."""
 
 import random
 from contextlib import AbstractContextManager, nullcontext
@@ -13,6 +13,18 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
+
+
+def generator_states() -> Any:
+    """A value that is equal to an earlier one only if none of those three has been drawn from since."""
+    _, words, *position = np.random.get_state(legacy=True)
+    return torch.get_rng_state().numpy().tobytes(), np.asarray(words).tobytes(), position, random.getstate()
+
+
+def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Copy to `device` without waiting for it, which a GPU allows from pinned memory only."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def on_host() -> AbstractContextManager[Any]:

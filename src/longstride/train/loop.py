@@ -2,112 +2,128 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, nullcontext
-from pathlib import Path
+from functools import partial
 
-import torch
-
-from longstride._signals import StopRequest, stopped_by
-from longstride.train import checkpoint, objective
+from longstride._signals import stopped_by
 from longstride.train.average import update_average
-from longstride.train.checkpoint import DIVERGED_ADVICE, Progress
-from longstride.train.data.batches import MicroBatch, derive_seed, training_pieces
+from longstride.train.checkpoint.files import Progress
+from longstride.train.checkpoint.saving import Saver
+from longstride.train.data.batches import MicroBatch, derive_seed
 from longstride.train.distributed.parallel import reducing_gradients
-from longstride.train.errors import Diverged, Interrupted
+from longstride.train.distributed.stopping import StopVote
+from longstride.train.errors import DIVERGED_ADVICE, Diverged, Interrupted
 from longstride.train.evaluate import evaluate
-from longstride.train.models import predict
 from longstride.train.report.reporter import Reporter
 from longstride.train.run import Run
 
 
-def fit(run: Run, progress: Progress, folder: Path, report: Reporter, stop: StopRequest) -> None:
+def fit(run: Run, progress: Progress, saver: Saver, report: Reporter, vote: StopVote) -> None:
     """Train from `progress.step` to the end of the run, or to the recipe's earlier limit or target."""
-    recipe, timeline, cluster = run.recipe, run.timeline, run.cluster
+    recipe, timeline = run.recipe, run.timeline
 
-    def due(every: int | str | None) -> bool:
-        return progress.step >= run.last_step or (every is not None and timeline.is_due(every, progress.step))
-
-    def is_stopping() -> bool:
-        return bool(cluster.sum([stop.signal_number])[0])
+    def due(every: int | str | None, step: int) -> bool:
+        return step >= run.last_step or (every is not None and timeline.is_due(every, step))
 
     def stop_if(stopping: bool) -> None:
         if stopping:
-            number = max(cluster.gather(stop.signal_number))
+            saver.wait()
+            number = vote.signal_number()
             raise Interrupted(
                 f"{stopped_by(number)} after update {progress.step:,}, which is saved. "
-                f"Run again with --out {folder} to resume.",
+                f"Run again with --out {saver.folder} to resume.",
                 number,
             )
 
     # A run that was stopped by a signal may still owe the evaluation of its last update.
-    if progress.step and progress.scored_at != progress.step and due(recipe.eval_every):
-        stop_if(not score(run, progress, report, is_stopping))
-        checkpoint.save(run, progress, folder)
+    if progress.step and progress.scored_at != progress.step and due(recipe.eval_every, progress.step):
+        stop_if(not score(run, progress, report, vote))
+        saver.save(progress)
+        saver.wait()
     if reached_target(run, progress):
         return
 
     steps = range(progress.step, run.last_step)
-    pieces = training_pieces(run.splitter, timeline, recipe.seed, steps)
-    with closing(run.load(run.data.train, pieces)) as loader:
+    with closing(run.training_batches(steps)) as batches:
         for step in steps:
             started = time.perf_counter()
-            lr = run.schedule(run.optimizer.applied_updates)
-            loss, examples = update(run, loader, step)
+            logs = step == 0 or due(recipe.log_every, step + 1)
+            evaluates = due(recipe.eval_every, step + 1)
+            saves = due(recipe.checkpoint_every, step + 1) or progress.best_step == step + 1
+            # With loss scaling or CUDA graphs only the device knows the count, so asking for it is a wait.
+            lr = run.schedule(run.optimizer.applied_updates) if logs else None
 
-            # One message settles both the loss and whether any rank was asked to stop.
-            loss, examples, signals = cluster.sum([loss, examples, stop.signal_number])
-            if not math.isfinite(loss):
-                raise Diverged(f"The loss is {loss} at update {step + 1:,}. {DIVERGED_ADVICE}")
+            update(run, batches, step)
             progress.step += 1
-            progress.seconds += time.perf_counter() - started
-            progress.backend = "+".join(run.optimizer.backends_used) or progress.backend
-            report.update(progress, loss, lr, examples)
 
-            stopping = bool(signals)
-            if due(recipe.eval_every) and not stopping:
-                stopping = not score(run, progress, report, is_stopping) or is_stopping()
+            # In most updates the host reads nothing, and goes on to queue the next one.
+            stopping, loss = vote.poll(), None
+            if logs or evaluates or saves or stopping:
+                loss, stopping = read_loss(run, steps.start), vote.settle()
+                progress.backend = "+".join(run.optimizer.backends_used) or progress.backend
+            progress.seconds += time.perf_counter() - started
+            report.update(progress, loss, lr)
+
+            if evaluates and not stopping:
+                saver.wait()  # The loader must not fork its workers while a thread is saving.
+                stopping = not score(run, progress, report, vote) or vote.settle()
             is_best, is_done = progress.best_step == progress.step, reached_target(run, progress)
-            if due(recipe.checkpoint_every) or is_best or is_done or stopping:
-                checkpoint.save(run, progress, folder)
+            if saves or is_best or is_done or stopping:
+                saver.save(progress)
             stop_if(stopping)
             if is_done:
                 return
 
 
-def update(run: Run, loader: Iterator[MicroBatch], step: int) -> tuple[float, float]:
-    """Take one update. Return this rank's part of the batch's mean loss, and of its size."""
-    total, examples = torch.zeros((), dtype=torch.float32, device=run.cluster.device), 0
-    for inputs, targets, piece in loader:
-        run.cluster.seed(derive_seed("forward", run.recipe.seed, step, piece.position))
-        with reducing_gradients(run.parallel_model, enabled=piece.last):
-            with run.autocast():
-                loss = objective.mean(run.loss(predict(run.parallel_model, inputs), targets))
-            # Each micro-batch weighs as much as its share of the batch. DDP and FSDP2 then divide by
-            # the number of ranks, which is undone here.
-            loss = loss * (piece.examples / piece.batch_size)
-            with run.noise.measure(piece.examples, last=piece.last) if run.noise else nullcontext():
-                run.scaler.scale(loss * run.cluster.world_size).backward()
-        if piece.examples:
-            total += loss.detach()
-            examples += piece.examples
-        if piece.last:
+def update(run: Run, batches: Iterator[MicroBatch], step: int) -> None:
+    """Take one update. The replayer calls the function that it is given, or replays a CUDA graph of it."""
+    for batch in batches:
+        run.cluster.seed(derive_seed("forward", run.recipe.seed, step, batch.piece.position))
+        run.replayer.run_pass(partial(accumulate, run), batch)
+        if batch.piece.last:
             break
-        run.cluster.flush()
+        run.cluster.keep_pace()
 
-    run.scaler.step(run.optimizer)
-    run.scaler.update()
-    run.optimizer.zero_grad()
+    run.replayer.run_step(partial(apply_gradients, run))
     if run.average is not None and run.recipe.weight_average is not None:
         update_average(run.average, run.model, run.recipe.weight_average, step + 1)
-    run.cluster.flush()
-    return total.item(), examples
+    run.cluster.keep_pace()
 
 
-def score(run: Run, progress: Progress, report: Reporter, is_stopping: Callable[[], bool]) -> bool:
+def accumulate(run: Run, batch: MicroBatch) -> None:
+    """Add one micro-batch's part to the gradient of the global batch's mean loss."""
+    inputs, targets, piece = batch
+    with reducing_gradients(run.parallel_task, piece):
+        total, count = run.parallel_task(inputs, targets)
+        # A filler only keeps its rank in step with the others, and weighs nothing.
+        loss = total / piece.batch_size if piece.examples == count else total * 0
+        with run.noise.measure(piece.examples, last=piece.last) if run.noise else nullcontext():
+            # DDP and FSDP2 divide by the number of ranks, which is undone here.
+            run.scaler.scale(loss * run.cluster.world_size).backward()
+    if piece.examples:
+        run.tally.add(loss)
+
+
+def apply_gradients(run: Run) -> None:
+    run.scaler.step(run.optimizer)
+    run.scaler.update()
+    run.optimizer.zero_grad(set_to_none=not run.replayer.needs_gradients_in_place)
+    run.tally.end_update()
+
+
+def read_loss(run: Run, first_step: int) -> float:
+    """The last update's loss. This raises if any update since `first_step` had one that is not finite."""
+    if not math.isfinite(loss := run.tally.read()):
+        step = first_step + run.tally.count_finite_updates() + 1
+        raise Diverged(f"The loss is {loss} at update {step:,}. {DIVERGED_ADVICE}")
+    return loss
+
+
+def score(run: Run, progress: Progress, report: Reporter, vote: StopVote) -> bool:
     """Evaluate, and note whether the result is the best so far. False if a stop signal cut that short."""
     report.start_evaluation(progress.step)
-    if not (scores := evaluate(run, is_stopping)):
+    if not (scores := evaluate(run, vote.poll)):
         return False
     if not math.isfinite(scores["loss"]):
         where = f"on the {run.data.split} set after update {progress.step:,}"

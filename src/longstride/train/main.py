@@ -1,19 +1,25 @@
 """A run from start to finish: claim the folder, build, resume, train, and write the results."""
 
 import json
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from longstride import _launcher, _signals
-from longstride.train import checkpoint
-from longstride.train.checkpoint import Progress
+from longstride import _launcher, _signals, _torch
+from longstride.train.checkpoint.files import Progress, read_latest
+from longstride.train.checkpoint.restoring import restore
+from longstride.train.checkpoint.saving import Saver
+from longstride.train.checkpoint.weights import final_weights
 from longstride.train.distributed.cluster import join
 from longstride.train.distributed.launch import launch
+from longstride.train.distributed.stopping import StopVote
 from longstride.train.errors import Diverged, Interrupted, TrainingError
 from longstride.train.folder import claim_folder
+from longstride.train.graphs import cuda
 from longstride.train.loop import fit, reached_target
 from longstride.train.recipe.keys import Recipe
 from longstride.train.report.reporter import Reporter, announce, format_scores, json_safe, say
@@ -50,15 +56,23 @@ def train(
             raise TrainingError(f"{placement.launcher} has started the ranks already. Leave out --nproc.")
         return launch(partial(train, recipe, out, name=name, show_progress=show_progress), nproc)
 
-    with join(recipe) as cluster, claim_folder(out, name, cluster) as folder:
+    with (
+        join(recipe) as cluster,
+        claim_folder(out, name, cluster) as folder,
+        cuda.own_stream(cluster.device),
+        _explaining_compiler_errors(recipe),
+    ):
         if cluster.device.type == "cuda":
             torch.backends.cudnn.benchmark = True
-        saved = checkpoint.read_latest(folder, recipe, cluster)
+        saved = read_latest(folder, recipe, cluster)
         # A resumed run goes on with the normalisation that it began with.
         normalization = MODELS_OWN if saved is None else saved.state.get("normalization")
-        run = prepare(recipe, cluster, resuming=saved is not None, normalization=normalization)
-        progress = Progress() if saved is None else checkpoint.restore(run, saved)
-        announce(run, folder)
+        run = prepare(
+            recipe, cluster, resuming=saved is not None, normalization=normalization, scratch=folder
+        )
+        progress = Progress() if saved is None else restore(run, saved)
+        saver = Saver(run, folder)
+        announce(run, folder, saver.note)
         if saved is not None and cluster.is_main:
             say(
                 "; ".join(
@@ -70,13 +84,25 @@ def train(
         report = Reporter(run, folder, show_progress)
         with _signals.deferred(Interrupted) as stop:
             try:
-                with report.opened(progress):
-                    fit(run, progress, folder, report, stop)
+                with closing(saver), closing(run.replayer), report.opened(progress):
+                    fit(run, progress, saver, report, StopVote(cluster, stop))
+                    saver.wait()
             except Diverged as error:
                 if number := stop.signal_number:  # A sweep would otherwise go on to its next run.
                     raise Interrupted(f"{_signals.stopped_by(number)}. {error}", number) from None
                 raise
             return _finish(run, progress, folder, report)
+
+
+@contextmanager
+def _explaining_compiler_errors(recipe: Recipe) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not (recipe.compile and _torch.is_from_compiler(error)):
+            raise
+        cause = " ".join(str(error).partition("\n\n")[0].split())
+        raise TrainingError(f"torch.compile has failed: {cause[:600]} Set compile = false.") from error
 
 
 def _finish(run: Run, progress: Progress, folder: Path, report: Reporter) -> dict[str, Any]:
@@ -96,12 +122,13 @@ def _finish(run: Run, progress: Progress, folder: Path, report: Reporter) -> dic
         "backend": progress.backend,
         "device": cluster.device.type,
         "precision": run.precision,
+        "cuda_graphs": run.replayer.has_replayed,
         "seconds": round(progress.seconds, 3),
         "folder": str(folder),
     }
     if run.noise is not None:
         details["noise_scale"] = run.noise.estimate().value
-    weights = checkpoint.final_weights(run.evaluated_model)
+    weights = final_weights(run.evaluated_task.model, cluster, folder)
     with cluster.together():
         if cluster.is_main:
             write_tensors(folder / "weights.pt", weights)

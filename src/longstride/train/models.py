@@ -116,7 +116,9 @@ def _transformers(name: str, options: dict[str, Any], data: Data) -> nn.Module:
         if not hasattr(defaults, key) and key != "attn_implementation":
             raise TrainingError(plugins.unknown_option("model", key, [*defaults.to_dict(), "pretrained"]))
     options = _known(num_labels=data.num_classes) | options
-    if pretrained is not None:
+    if pretrained is not None and torch.empty(0).is_meta:
+        model = model_class(type(defaults).from_pretrained(pretrained, **options)).float()
+    elif pretrained is not None:
         model = model_class.from_pretrained(pretrained, dtype=torch.float32, **options)  # type: ignore[attr-defined]
     else:
         model = model_class(type(defaults)(**_known(vocab_size=data.vocab_size) | options))
@@ -131,13 +133,14 @@ BUILT_IN: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "lenet": lenet, "re
 LIBRARIES = {"torchvision": _torchvision, "timm": _timm, "transformers": _transformers}
 
 
-def build_model(table: Table, data: Data, inputs: Any) -> nn.Module:
+def build_model(table: Table, data: Data, inputs: Any, *, on_meta: bool = False) -> nn.Module:
     """Build a recipe's model for its data. `inputs` is a sample batch."""
+    place: Any = torch.device("meta") if on_meta else on_host()
     library, dot, name = table.name.partition(".")
     if dot and ":" not in name:
         if library.lower() not in LIBRARIES:
             raise TrainingError(unknown("model library", library, LIBRARIES))
-        with plugins.building("model", table.name), on_host():
+        with plugins.building("model", table.name), place:
             return LIBRARIES[library.lower()](name, table.options, data)
 
     if ":" not in table.name and table.name not in BUILT_IN:
@@ -152,14 +155,8 @@ def build_model(table: Table, data: Data, inputs: Any) -> nn.Module:
         "vocab_size": data.vocab_size,
     }
     # A user's own function builds its model wherever the user has set.
-    with plugins.building("model", table.name), nullcontext() if ":" in table.name else on_host():
+    with plugins.building("model", table.name), nullcontext() if ":" in table.name and not on_meta else place:
         model = function(**plugins.arguments(function, "model", table.options, **offered))
     if not isinstance(model, nn.Module):
         raise TrainingError(f"{table.name} must return a torch.nn.Module, not {type(model).__name__}.")
     return model
-
-
-def predict(model: nn.Module, inputs: Any) -> Any:
-    """Call a model, with a dict as keyword arguments; unwrap an output that carries `logits`."""
-    outputs = model(**inputs) if isinstance(inputs, dict) else model(inputs)
-    return getattr(outputs, "logits", outputs)

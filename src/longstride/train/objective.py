@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -57,7 +56,7 @@ METRICS: dict[str, Callable[..., Tensor]] = {"accuracy": accuracy, "top5-accurac
 _RESERVED = {
     *("loss", "examples", "step", "epoch", "lr", "batch_loss", "examples_per_second", "split", "steps"),
     *("epochs", "skipped_updates", "stopped_by", "best", "batch_size", "world_size", "backend", "device"),
-    *("precision", "seconds", "folder", "noise_scale", "examples_trained"),
+    *("precision", "seconds", "folder", "noise_scale", "examples_trained", "cuda_graphs"),
 }
 
 
@@ -95,18 +94,3 @@ def move_to(device: torch.device, *measures: Measure) -> None:
         module = measure.func if isinstance(measure, partial) else measure
         if isinstance(module, nn.Module):
             module.to(device)
-
-
-def _as_tensor(values: Any) -> Tensor:
-    return values if isinstance(values, Tensor) else torch.from_numpy(np.asarray(values, dtype=np.float64))
-
-
-def mean(values: Any) -> Tensor:
-    """Reduce what a loss or metric returned to its mean over the examples."""
-    return _as_tensor(values).float().mean()
-
-
-def total(values: Any, examples: int) -> float:
-    """Sum over the examples, in float64 so that a count of right answers is exact on any split."""
-    values = _as_tensor(values).cpu().double()
-    return values.sum().item() * (examples / values.numel())

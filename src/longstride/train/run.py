@@ -1,9 +1,8 @@
 """Everything that a recipe describes, built and checked before the first update."""
 
-from collections.abc import Generator, Iterable
-from contextlib import AbstractContextManager, closing, nullcontext
-from copy import deepcopy
+from collections.abc import Generator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +11,24 @@ import torch
 from torch import nn
 
 from longstride import NoiseScale
-from longstride.train import objective
-from longstride.train.data import Data, Examples, batches, fingerprint, load_data
-from longstride.train.data.batches import Fetcher, MicroBatch, Piece, Splitter
-from longstride.train.distributed.batch_norm import synchronize_batch_norm
+from longstride.train.assembly import assemble
+from longstride.train.data import Data, fingerprint, load_data
+from longstride.train.data.batches import MicroBatch, Splitter, training_pieces
+from longstride.train.data.fetching import Fetcher
+from longstride.train.data.loader import Loader
+from longstride.train.data.mixing import Mixer
 from longstride.train.distributed.cluster import Cluster
-from longstride.train.distributed.parallel import parallelize, shard, share
 from longstride.train.errors import TrainingError
-from longstride.train.models import build_model
+from longstride.train.graphs.replayer import Replayer
+from longstride.train.graphs.safety import wants_graphs
 from longstride.train.optimizer import build_optimizer
 from longstride.train.pretrained import normalization_of
 from longstride.train.recipe.file import differences
 from longstride.train.recipe.keys import Recipe
 from longstride.train.recipe.schedule import Rates, build_schedule
 from longstride.train.recipe.units import Timeline
-from longstride.train.storage import load_weights
-from longstride.train.try_out import check_suits_masked_text, try_out
+from longstride.train.tally import LossTally
+from longstride.train.task import Task
 
 MODELS_OWN: Any = object()
 # How many of a folder's images are read to tell whether a resumed run has the data that it began with.
@@ -43,47 +44,59 @@ class Run:
     """Rank 0's."""
     timeline: Timeline
     splitter: Splitter
-    model: nn.Module
-    parallel_model: nn.Module
-    """`model` as it is called for training: inside DDP, where that is used."""
-    average: nn.Module | None
-    loss: objective.Measure
-    metrics: dict[str, objective.Measure]
+    loader: Loader
+    mixer: Mixer | None
+    task: Task
+    parallel_task: nn.Module
+    """`task` as it is called for training: inside DDP, where that is used."""
+    evaluated_task: Task
+    """With the averaged model, if there is one."""
     schedule: Rates
     optimizer: Any
     scaler: torch.amp.GradScaler
     noise: NoiseScale | None
+    tally: LossTally
+    replayer: Replayer
     precision: str
-    channels_last: bool
 
     @property
-    def evaluated_model(self) -> nn.Module:
-        return self.model if self.average is None else self.average
+    def model(self) -> nn.Module:
+        return self.task.model
 
     @property
+    def average(self) -> nn.Module | None:
+        return None if self.evaluated_task is self.task else self.evaluated_task.model
+
+    @cached_property
     def last_step(self) -> int:
         return min(self.timeline.total, self.recipe.max_steps or self.timeline.total)
 
     @property
     def best_metric(self) -> str:
-        return self.recipe.best_metric or ("accuracy" if "accuracy" in self.metrics else "loss")
+        return self.recipe.best_metric or ("accuracy" if "accuracy" in self.task.measures else "loss")
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return _autocast(self.cluster.device, self.precision)
-
-    def load(self, examples: Examples, pieces: Iterable[Piece]) -> Generator[MicroBatch, None, None]:
-        """Yield micro-batches on this rank's device."""
-        cluster = self.cluster
-        workers, pin = cluster.share_of(self.recipe.workers), cluster.device.type == "cuda"
-        loader = batches.load(examples, pieces, seed=self.recipe.seed, workers=workers, pin_memory=pin)
-        with closing(loader):
-            for batch in loader:
-                inputs = cluster.to_device(batch.inputs, self.channels_last)
-                yield MicroBatch(inputs, cluster.to_device(batch.targets), batch.piece)
+    def training_batches(self, steps: range) -> Generator[MicroBatch, None, None]:
+        """Yield this rank's micro-batches for the given updates, on its device."""
+        pieces = training_pieces(self.splitter, self.timeline, self.recipe.seed, steps)
+        return self.loader.load(self.data.train, pieces, self.mixer)
 
 
-def prepare(recipe: Recipe, cluster: Cluster, resuming: bool, normalization: Any = MODELS_OWN) -> Run:
-    """`normalization` serves images where the recipe gives none: a mean and a std, or None for the data set's."""
+def prepare(
+    recipe: Recipe,
+    cluster: Cluster,
+    resuming: bool,
+    normalization: Any = MODELS_OWN,
+    scratch: Path | None = None,
+) -> Run:
+    """Every rank calls this.
+
+    Args:
+        recipe: What to build.
+        cluster: Where.
+        resuming: Whether a checkpoint will be loaded into the result.
+        normalization: For images where the recipe gives none: a mean and a std, or None for the data set's.
+        scratch: Where rank 0 may page a large model out while it builds it.
+    """
     with cluster.together():
         if normalization is MODELS_OWN:
             data = load_data(recipe.data, lambda: normalization_of(recipe.model))
@@ -92,53 +105,17 @@ def prepare(recipe: Recipe, cluster: Cluster, resuming: bool, normalization: Any
         data_fingerprint = fingerprint(data, _IMAGES_COMPARED) if cluster.is_main else ""
         timeline = recipe.timeline(lambda: len(data.train))
         schedule = build_schedule(recipe, timeline)
-        loss = objective.build_loss(recipe.loss)
         splitter = _build_splitter(recipe, cluster)
         sample = _smallest_micro_batch(recipe, data, timeline, splitter)
         if recipe.noise_scale:
             _check_noise_can_be_measured(recipe, splitter, len(data.train))
         precision = _choose_precision(recipe.precision, cluster.device)
-
-        cluster.seed(recipe.seed)
-        model = build_model(recipe.model, data, sample.inputs)
-        # A model may have kernels for a GPU only. XLA would compile a graph just for this trial.
-        trial_device = torch.device("cpu") if cluster.device.type == "xla" else cluster.device
-        model, sample = (
-            model.to(trial_device),
-            batches.map_tensors(lambda each: each.to(trial_device), sample),
-        )
-        with _autocast(cluster.device, precision):
-            metrics = try_out(recipe, model, loss, sample, trial_device)
-        if data.vocab_size is not None and cluster.is_main:
-            check_suits_masked_text(recipe, model, sample.inputs, data.vocab_size, resuming)
-        if recipe.init_weights is not None and not resuming:
-            load_weights(model, Path(recipe.init_weights).expanduser())
+        uses_graphs = wants_graphs(recipe, cluster)
     _check_ranks_agree(recipe, data, cluster)
 
-    sharded = recipe.strategy == "fsdp" and cluster.world_size > 1
-    channels_last = recipe.channels_last
-    if channels_last is None:
-        # A user's model may call view() on what it takes to be contiguous.
-        channels_last = ":" not in recipe.model.name and recipe.device != "xla"
-    model.to(cluster.device)
-    objective.move_to(cluster.device, loss, *metrics.values())
-    # A model may draw its weights from a generator that we do not seed. DDP shares them too, but after the
-    # average has been copied, and FSDP2 does not.
-    share(model.parameters(), cluster)
-    if channels_last and not sharded:  # FSDP2 shards contiguous weights only.
-        for layer in model.modules():
-            if isinstance(layer, nn.Conv2d):
-                layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    average = None
-    if recipe.weight_average is not None:
-        average = deepcopy(model).requires_grad_(False)
-        average = shard(average, cluster) if sharded else average
-    if splitter.empty_fillers:
-        model = synchronize_batch_norm(model, cluster.device)
-    parallel_model = parallelize(model.train(), recipe, cluster)
+    built = assemble(recipe, cluster, data, sample, precision, resuming=resuming, scratch=scratch)
+    model, tally = built.task.model, LossTally(cluster)
     scaler = torch.amp.GradScaler(cluster.device.type, enabled=precision == "float16")
-
     return Run(
         recipe=recipe,
         cluster=cluster,
@@ -146,17 +123,20 @@ def prepare(recipe: Recipe, cluster: Cluster, resuming: bool, normalization: Any
         data_fingerprint=cluster.broadcast(data_fingerprint),
         timeline=timeline,
         splitter=splitter,
-        model=model,
-        parallel_model=parallel_model,
-        average=average,
-        loss=loss,
-        metrics=metrics,
+        loader=Loader(
+            cluster.device, recipe.seed, cluster.share_of(recipe.workers), recipe.uses_channels_last
+        ),
+        mixer=built.mixer,
+        task=built.task,
+        parallel_task=built.parallel_task,
+        evaluated_task=built.evaluated_task,
         schedule=schedule,
-        optimizer=build_optimizer(recipe.optimizer, model, schedule),
+        optimizer=build_optimizer(recipe.optimizer, model, schedule, scales_loss=scaler.is_enabled()),
         scaler=scaler,
         noise=NoiseScale(model, scaler=scaler) if recipe.noise_scale else None,
+        tally=tally,
+        replayer=Replayer(built.task, tally, cluster, is_on=uses_graphs, insists=recipe.cuda_graphs is True),
         precision=precision,
-        channels_last=channels_last,
     )
 
 
@@ -185,8 +165,8 @@ def _smallest_micro_batch(recipe: Recipe, data: Data, timeline: Timeline, splitt
         pieces = splitter.passes(batch_size) * (1 if splitter.empty_fillers else splitter.world_size)
         if batch_size < 2 * pieces:
             smallest = 1
-    indices = np.arange(smallest) % examples
-    return Fetcher(data.train, recipe.seed).fetch(Piece(indices, 0, smallest, smallest, 0, last=True))
+    (piece,) = Splitter(0, 1, smallest).split(np.arange(smallest) % examples, epoch=0)
+    return Fetcher(data.train, recipe.seed).fetch(piece)
 
 
 def _check_ranks_agree(recipe: Recipe, data: Data, cluster: Cluster) -> None:
@@ -199,12 +179,6 @@ def _check_ranks_agree(recipe: Recipe, data: Data, cluster: Cluster) -> None:
             raise TrainingError(
                 f"Rank 0 has {main_sizes} training and test examples, but rank {rank} has {sizes}."
             )
-
-
-def _autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    if precision == "float32":
-        return nullcontext()
-    return torch.autocast(device.type, getattr(torch, precision))
 
 
 def _choose_precision(precision: str, device: torch.device) -> str:

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from longstride.train.errors import TrainingError
 
 PARTIAL = ".partial"
+# A larger file is mapped into memory, so that the system can drop the parts that have been used.
+_MOST_BYTES_READ = 1 << 28
 
 
 @contextmanager
@@ -64,11 +65,12 @@ def write_tensors(path: Path, state: Any) -> None:
 def read_tensors(path: Path, advice: str = "") -> Any:
     """Load a file of `torch.save`, checking its checksums, which `torch.load` does not."""
     try:
-        if zipfile.is_zipfile(path):
+        if is_archive := zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 if damaged := archive.testzip():
                     raise ValueError(f"the checksum of {damaged} is wrong")
-        return torch.load(path, map_location="cpu", weights_only=True)
+        is_large = is_archive and path.stat().st_size > _MOST_BYTES_READ
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_large)
     except OSError as error:
         reason = "it is truncated or corrupt" if error.errno == errno.EINVAL else error.strerror
     except pickle.UnpicklingError:
@@ -76,15 +78,3 @@ def read_tensors(path: Path, advice: str = "") -> Any:
     except Exception as error:  # A damaged file can raise anything.
         reason = f"it is truncated or corrupt ({str(error).partition('. ')[0] or type(error).__name__})"
     raise TrainingError(f"Cannot load {path}: {reason}. {advice}".rstrip())
-
-
-def load_weights(model: nn.Module, path: Path) -> None:
-    """Load a plain `state_dict`, or the evaluated weights of one of the trainer's checkpoints."""
-    weights = read_tensors(path)
-    if isinstance(weights, dict) and "format_version" in weights:
-        weights = weights.get("average") or weights.get("model")
-    try:
-        model.load_state_dict(weights)
-    except (RuntimeError, TypeError, AttributeError) as error:
-        detail = " ".join(str(error).split())[:600]
-        raise TrainingError(f"The weights in {path} do not fit the model: {detail}") from None

@@ -8,31 +8,37 @@ from torch import Tensor, nn
 from longstride._messages import unknown
 from longstride.train import objective
 from longstride.train.data.batches import MicroBatch
+from longstride.train.data.mixing import Mixer
 from longstride.train.errors import TrainingError, describe
-from longstride.train.models import predict
 from longstride.train.recipe.keys import Recipe
+from longstride.train.task import Task
 
 
 @torch.no_grad()
 def try_out(
-    recipe: Recipe, model: nn.Module, loss: objective.Measure, sample: MicroBatch, device: torch.device
-) -> dict[str, objective.Measure]:
-    """Return the metrics, which depend on what the outputs turn out to be."""
+    recipe: Recipe, task: Task, sample: MicroBatch, examples: int, device: torch.device
+) -> Mixer | None:
+    """Give `task` its metrics, and return the mixer if there is one. Both depend on what the outputs are."""
+    model, mixer = task.model, None
     stage = f"The model {recipe.model.name} cannot take the data"
     try:
-        predict(model.eval(), sample.inputs)  # This also gives lazy layers their shapes.
+        model.eval()
+        task.predict(sample.inputs)  # This also gives lazy layers their shapes.
         buffers = [buffer.clone() for buffer in model.buffers()]
-        outputs = predict(model.train(), sample.inputs)
+        model.train()
+        outputs = task.predict(sample.inputs)
         for buffer, before in zip(model.buffers(), buffers, strict=True):
             buffer.copy_(before)
-        stage = f"The loss {recipe.loss.name} cannot take the model's outputs"
-        objective.move_to(device, loss)
-        objective.mean(loss(outputs, sample.targets))
-        metrics = objective.build_metrics(recipe.metrics, outputs, sample.targets)
-        objective.move_to(device, *metrics.values())
-        for name, metric in metrics.items():
-            stage = f"The metric {name} cannot take the model's outputs"
-            objective.mean(metric(outputs, sample.targets))
+        task.measures |= objective.build_metrics(recipe.metrics, outputs, sample.targets)
+        objective.move_to(device, *task.measures.values())
+        for name in task.measures:
+            measure = f"loss {recipe.loss.name}" if name == "loss" else f"metric {name}"
+            stage = f"The {measure} cannot take the model's outputs"
+            task.sum_of(name, outputs, sample.targets, torch.float32)
+        if recipe.mixup or recipe.cutmix:
+            mixer = Mixer(recipe, examples, sample, outputs)
+            stage = f"The loss {recipe.loss.name} cannot take mixed targets, which are rows of probabilities"
+            task.sum_of("loss", outputs, outputs.float().softmax(1), torch.float32)
     except TrainingError:
         raise
     except Exception as error:
@@ -45,21 +51,22 @@ def try_out(
 
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise TrainingError(f"The model {recipe.model.name} has no parameters to train.")
+    loss = task.measures["loss"]
     if isinstance(loss, nn.Module) and any(parameter.requires_grad for parameter in loss.parameters()):
         warnings.warn(
             f"The parameters of the loss {recipe.loss.name} are neither trained nor saved. Move them into the "
             "model, or set their requires_grad to False.",
             stacklevel=2,
         )
-    if recipe.target_accuracy is not None and "accuracy" not in metrics:
+    if recipe.target_accuracy is not None and "accuracy" not in task.measures:
         raise TrainingError(
             "target_accuracy needs an accuracy: class numbers as targets, or metrics.accuracy."
         )
-    names = ["loss", *metrics]
+    names = list(task.measures)
     names += [f"train_{name}" for name in names if recipe.eval_train]
     if recipe.best_metric not in (None, *names):
         raise TrainingError(unknown("best_metric", recipe.best_metric, names))
-    return metrics
+    return mixer
 
 
 @torch.no_grad()
@@ -79,7 +86,7 @@ def check_suits_masked_text(
             "Set data.tokenizer to the model's own.",
             stacklevel=2,
         )
-    if _is_causal(model, tokens, vocab_size):
+    if _is_causal(Task(model, {}, tokens.device, "float32"), tokens, vocab_size):
         message = (
             f"{recipe.model.name} is a causal model: each position sees only the tokens before it. The text "
             "data set trains BERT's masked objective, not next-token prediction. Use a masked language model, "
@@ -91,16 +98,17 @@ def check_suits_masked_text(
         warnings.warn(message, stacklevel=2)
 
 
-def _is_causal(model: nn.Module, tokens: Tensor, vocab_size: int) -> bool:
+def _is_causal(task: Task, tokens: Tensor, vocab_size: int) -> bool:
     """Whether the first half of a sequence affects the outputs of the second, and not the other way round."""
     halves = slice(None, tokens.shape[1] // 2), slice(tokens.shape[1] // 2, None)
-    outputs = predict(model.eval(), tokens)
+    task.eval()
+    outputs = task.predict(tokens)
     if not isinstance(outputs, Tensor) or outputs.shape[:2] != tokens.shape:
         return False
     influences = []
     for changed, watched in (halves, halves[::-1]):
         others = tokens.clone()
         others[:, changed] = (others[:, changed] + 1) % vocab_size
-        influences.append((predict(model, others) - outputs)[:, watched].abs().max().item())
+        influences.append((task.predict(others) - outputs)[:, watched].abs().max().item())
     onwards, backwards = influences
     return backwards < 1e-3 * onwards

@@ -7,7 +7,6 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from longstride import NoiseScale
-from longstride.train.data.batches import training_pieces
 from longstride.train.distributed.cluster import join
 from longstride.train.evaluate import evaluate
 from longstride.train.loop import update
@@ -60,6 +59,7 @@ def short_recipe(recipe: Recipe, batch_size: int, lr: float, expected: int, most
         ("epochs", "reference_batch_size", "lr_scaling", "mlperf_log")
     )
     table |= {"steps": most, "batch_size": batch_size, "strategy": "ddp", "noise_scale": False}
+    table["cuda_graphs"] = False  # `run` measures the noise scale, which a graph cannot.
     table["schedule"] = {"name": "constant", "warmup": min(max(FEWEST_UPDATES, expected // 10), most)}
     table["optimizer"]["lr"] = lr
     # No forward pass is larger than the recipe's own, which is known to fit in memory.
@@ -77,11 +77,10 @@ def run(recipe: Recipe, level: float | None) -> Probe:
         timeline, totals, first = built.timeline, [Fraction()], 0
         probe = Probe(timeline.batch_size, recipe.optimizer.lr or 0.0)
         noise = NoiseScale(built.model, smoothing=1, scaler=built.scaler)
-        pieces = training_pieces(built.splitter, timeline, recipe.seed, range(timeline.total))
-        with closing(built.load(built.data.train, pieces)) as loader:
+        with closing(built.training_batches(range(timeline.total))) as batches:
             for step in range(1, timeline.total + 1):
-                (loss,) = cluster.sum([update(replace(built, noise=noise), loader, step - 1)[0]])
-                if not math.isfinite(loss):
+                update(replace(built, noise=noise), batches, step - 1)
+                if not math.isfinite(loss := built.tally.read()):
                     return replace(probe, diverged=True)
                 # Exact running totals, since averaging anew at every update would take the square of their number.
                 totals.append(totals[-1] + Fraction(loss))

@@ -12,10 +12,9 @@ from typing import Any
 import torch
 
 from longstride import _launcher, _signals
-from longstride.train.checkpoint import DIVERGED_ADVICE
 from longstride.train.distributed.cluster import Cluster, join
 from longstride.train.distributed.launch import run_processes
-from longstride.train.errors import Diverged, Interrupted, TrainingError
+from longstride.train.errors import DIVERGED_ADVICE, Diverged, Interrupted, TrainingError
 from longstride.train.evaluate import evaluate
 from longstride.train.folder import claim_folder, remove_outdated
 from longstride.train.main import train
@@ -31,7 +30,10 @@ Outcome = dict[str, Any]
 
 _DIVERGED, _INPUTS = "diverged.json", "inputs.json"
 # These do not change what a finished run found.
-_MAY_CHANGE = {"description", "workers", "timeout_seconds", "data.path", "data.mirror", "keep_checkpoints"}
+_MAY_CHANGE = {
+    *("description", "workers", "timeout_seconds", "data.path", "data.mirror", "keep_checkpoints"),
+    *("cuda_graphs", "activation_checkpointing", "sharded_checkpoints"),
+}
 
 
 @contextmanager
@@ -83,7 +85,9 @@ def score_on_test_set(trial: Trial, folder: Path) -> dict[str, float | None]:
     if not path.exists():
         whole = trial.recipe.data.model_copy(update={"validation": None})
         changes = {"data": whole, "init_weights": str(path.with_name("weights.pt")), "noise_scale": False}
-        recipe = trial.recipe.model_copy(update=changes | {"eval_train": False, "best_metric": None})
+        recipe = trial.recipe.model_copy(
+            update=changes | {"eval_train": False, "best_metric": None, "cuda_graphs": False}
+        )
         # Release 0.1.0, which kept no record of the inputs, normalised images alike for every model.
         normalization = MODELS_OWN if path.with_name(_INPUTS).exists() else None
         with join(recipe) as cluster:

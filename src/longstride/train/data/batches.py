@@ -6,23 +6,14 @@ same batches at any world size, and why resuming needs no saved generator.
 
 import hashlib
 import math
-import pickle
-import signal
-import sys
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
-from longstride import _gloo, _signals, _torch
-from longstride.train.data import Examples
-from longstride.train.errors import TrainingError
-from longstride.train.host import on_host, seed_host
 from longstride.train.recipe.units import Timeline
 
 
@@ -37,7 +28,13 @@ class Piece(NamedTuple):
     """The size of the global batch that this is a part of."""
     position: int
     """Where in that batch it starts."""
+    first: bool
     last: bool
+    """Whether the pass is the first, and the last, of its batch."""
+    pass_size: int
+    """The examples in this pass on all the ranks together."""
+    partners: int = 0
+    """How many of `indices`, at their end, are only there to be mixed into the others."""
 
 
 class MicroBatch(NamedTuple):
@@ -68,80 +65,30 @@ class Splitter:
             # Two examples, because batch norm refuses one.
             filler = batch[[] if self.empty_fillers else [0, 0]]
             indices = batch[start : start + length] if length else filler
-            yield Piece(indices, epoch, length, len(batch), start, last=turn == passes - 1)
+            pass_size = size * self.world_size + min(max(larger - turn * self.world_size, 0), self.world_size)
+            yield Piece(indices, epoch, length, len(batch), start, turn == 0, turn == passes - 1, pass_size)
 
 
 def training_pieces(splitter: Splitter, timeline: Timeline, seed: int, steps: range) -> Iterator[Piece]:
     """Yield this rank's pieces for the given updates."""
     for epoch, places in groupby(map(timeline.place, steps), key=lambda place: place.epoch):
-        # numpy promises that RandomState's stream never changes, so old checkpoints keep their order.
-        order = np.random.RandomState([seed, epoch]).permutation(timeline.count_examples())
+        order = epoch_order(seed, epoch, timeline.count_examples())
         for _, start, size in places:
             yield from splitter.split(order[start : start + size], epoch)
+
+
+def epoch_order(seed: int, epoch: int, examples: int) -> np.ndarray:
+    # numpy promises that RandomState's stream never changes, so old checkpoints keep their order.
+    return np.random.RandomState([seed, epoch]).permutation(examples)
 
 
 def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little")
 
 
-class Fetcher(Dataset[MicroBatch | TrainingError]):
-    """Turns a piece into tensors. Each example's augmentation has a seed of its own."""
-
-    def __init__(self, examples: Examples, seed: int) -> None:
-        self.examples, self.seed = examples, seed
-
-    def __getitem__(self, piece: Piece) -> MicroBatch | TrainingError:
-        try:
-            return self.fetch(piece)
-        except TrainingError as error:
-            return error  # Raised in a worker, it would be wrapped in that worker's traceback.
-
-    def fetch(self, piece: Piece) -> MicroBatch:
-        with on_host():
-            if type(self.examples) is TensorDataset:
-                pair = self.examples[torch.from_numpy(piece.indices)]
-            else:
-                pair = default_collate([self._example(i, piece.epoch) for i in piece.indices.tolist() or [0]])
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise TrainingError("Each example of a data set must be a pair: (input, target).")
-        if len(piece.indices) == 0:
-            pair = map_tensors(lambda tensor: tensor[:0], pair)
-        return MicroBatch(pair[0], pair[1], piece)
-
-    def _example(self, index: int, epoch: int) -> Any:
-        seed_host(derive_seed("example", self.seed, epoch, index))
-        try:
-            return self.examples[index]
-        except StopIteration as error:  # The loader would take it for the end of the data.
-            raise RuntimeError(f"The data set raised StopIteration for example {index}.") from error
-
-
-def load(
-    examples: Examples, pieces: Iterable[Piece], *, seed: int, workers: int, pin_memory: bool
-) -> Generator[MicroBatch, None, None]:
-    """Fetch pieces in order. One loader serves all epochs, so workers never pause between them."""
-    loader = DataLoader(
-        Fetcher(examples, seed),
-        batch_size=None,
-        sampler=pieces,
-        collate_fn=_Pickled if workers else _unchanged,
-        num_workers=workers,
-        pin_memory=pin_memory,
-        worker_init_fn=_ignore_stop_signals,
-        # A spawned rank would spawn its workers too, and each would import torch again.
-        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
-    )
-    if workers and torch.distributed.is_available() and torch.distributed.is_initialized():
-        _gloo.settle()
-    with on_host(), _signals.held_back_from_children():
-        iterator = iter(loader)
-    try:
-        for fetched in iterator:
-            if isinstance(fetched, TrainingError):
-                raise fetched
-            yield fetched
-    finally:
-        _torch.stop_loader(iterator)
+def epoch_generator(purpose: str, seed: int, epoch: int) -> np.random.RandomState:
+    """For choices that are drawn for all of an epoch's examples at once."""
+    return np.random.RandomState([derive_seed(purpose), seed, epoch])
 
 
 def map_tensors(function: Any, value: Any) -> Any:
@@ -156,25 +103,7 @@ def map_tensors(function: Any, value: Any) -> Any:
     return value
 
 
-def _unchanged(fetched: Any) -> Any:
-    return fetched
-
-
-class _Pickled:
-    """Pickles a worker's result at once, and unpickles as that result.
-
-    Left to the queue's own thread, a result that cannot be sent, as when shared memory is full, would be
-    dropped, and the loader would wait for it for ever.
-    """
-
-    def __init__(self, fetched: Any) -> None:
-        self.raw = bytes(ForkingPickler.dumps(fetched))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self.raw,)
-
-
-def _ignore_stop_signals(worker: int) -> None:
-    # Schedulers signal a whole process group, and the rank needs its data to finish the update and save.
-    for number in _signals.STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(found.append, value)
+    return found

@@ -4,16 +4,17 @@ import io
 import pickle
 import tarfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from longstride.train.data import normalization
 from longstride.train.data.base import Data
+from longstride.train.data.byte_images import ByteImages
 from longstride.train.data.download import DEFAULT_FOLDER, download
 from longstride.train.data.normalization import Mean, Normalization, Preferred, Std
 from longstride.train.errors import TrainingError
@@ -22,31 +23,7 @@ URL = "https://www.cs.toronto.edu/~kriz"
 ARCHIVE, ARCHIVE_MD5 = "cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a"
 _BATCHES = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]
 _CIFAR = Normalization((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616))
-_SIZE, _PADDING, _CUTOUT = 32, 4, 8
-
-
-class CifarImages:
-    def __init__(self, images: Tensor, labels: Tensor, by: Normalization, augment: bool) -> None:
-        self.images, self.labels, self.augment = images, labels, augment
-        self.mean, self.std = torch.tensor(by, dtype=torch.float32).view(2, 3, 1, 1)
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        image = (self.images[index].float() / 255 - self.mean) / self.std
-        if self.augment:
-            top, left = torch.randint(2 * _PADDING + 1, (2,)).tolist()
-            image = functional.pad(image, [_PADDING] * 4, mode="reflect")
-            image = image[:, top : top + _SIZE, left : left + _SIZE]
-            if torch.rand((), dtype=torch.float32) < 0.5:
-                image = image.flip(-1)
-            top, left = torch.randint(_SIZE - _CUTOUT + 1, (2,)).tolist()
-            image[:, top : top + _CUTOUT, left : left + _CUTOUT] = 0
-        return image, self.labels[index]
-
-    def _contents(self, most: int) -> tuple[Tensor, Tensor]:
-        return self.images, self.labels
+_SIZE = 32
 
 
 def cifar10(
@@ -61,13 +38,9 @@ def cifar10(
     applied = normalization.choose(mean, std, preferred_normalization, _CIFAR)
     batches = [_parse(origin, raw) for origin, raw in _read_batches(path or DEFAULT_FOLDER, mirror)]
     images, labels = (torch.cat(column) for column in zip(*batches[:-1], strict=True))
-    return Data(
-        train=CifarImages(images, labels, applied, augment),
-        test=CifarImages(*batches[-1], applied, augment=False),
-        unaugmented=CifarImages(images, labels, applied, augment=False),
-        num_classes=10,
-        normalization=applied,
-    )
+    plain = ByteImages.normalized_by(images, labels, applied)
+    test = ByteImages.normalized_by(*batches[-1], applied)
+    return Data(replace(plain, augment=augment), test, plain, num_classes=10, normalization=applied)
 
 
 def _read_batches(root: Path, mirror: str) -> list[tuple[str, bytes]]:

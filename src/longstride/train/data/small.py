@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 
 from longstride.train.data import normalization
 from longstride.train.data.base import Data
+from longstride.train.data.byte_images import ByteImages
 from longstride.train.data.download import DEFAULT_FOLDER, download
 from longstride.train.data.normalization import Mean, Normalization, Preferred, Std
 from longstride.train.errors import TrainingError
@@ -32,7 +33,9 @@ def digits(preferred_normalization: Preferred, mean: Mean | None = None, std: St
     from sklearn.datasets import load_digits
 
     loaded, applied = load_digits(), normalization.choose(mean, std, preferred_normalization, _DIGITS)
-    images = _normalized(loaded.images, 16, applied)
+    images = (torch.tensor(loaded.images, dtype=torch.float32)[:, None] / 16 - applied.mean[0]) / applied.std[
+        0
+    ]
     labels = torch.tensor(loaded.target, dtype=torch.int64)
     for_test = torch.arange(len(labels)) % 5 == 0
     train = TensorDataset(images[~for_test], labels[~for_test])
@@ -63,15 +66,11 @@ def fashion_mnist(
     return Data(train, test, train, num_classes=10, normalization=applied, notes=(f"Read from {folder}.",))
 
 
-def _normalized(images: np.ndarray, white: int, by: Normalization) -> torch.Tensor:
-    return torch.tensor(images, dtype=torch.float32).div_(white).sub_(by.mean[0]).div_(by.std[0]).unsqueeze(1)
-
-
 def _find(folder: Path, name: str) -> Path | None:
     return next((path for path in (folder / name, folder / name.removesuffix(".gz")) if path.is_file()), None)
 
 
-def _read_split(images_path: Path, labels_path: Path, by: Normalization) -> TensorDataset:
+def _read_split(images_path: Path, labels_path: Path, by: Normalization) -> ByteImages:
     images, labels = _read_idx(images_path, dimensions=3), _read_idx(labels_path, dimensions=1)
     if len(images) != len(labels):
         raise TrainingError(
@@ -79,7 +78,9 @@ def _read_split(images_path: Path, labels_path: Path, by: Normalization) -> Tens
         )
     if (labels > 9).any():
         raise TrainingError(f"{labels_path} has the label {labels.max()}, but the classes are 0 to 9.")
-    return TensorDataset(_normalized(images, 255, by), torch.tensor(labels, dtype=torch.int64))
+    return ByteImages.normalized_by(
+        torch.tensor(images)[:, None], torch.tensor(labels, dtype=torch.int64), by
+    )
 
 
 def _read_idx(path: Path, dimensions: int) -> np.ndarray:

@@ -3,9 +3,10 @@
 import os
 import socket
 import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,13 +15,13 @@ import torch.distributed as dist
 
 from longstride import _gloo, _launcher
 from longstride.train import plugins
-from longstride.train.data.batches import map_tensors
 from longstride.train.distributed.rendezvous import open_store
 from longstride.train.errors import Diverged, Interrupted, TrainingError, describe
 from longstride.train.host import seed_host
 from longstride.train.recipe.keys import Recipe
 
 T = TypeVar("T")
+_MOST_PASSES_QUEUED = 3
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Cluster:
     local_world_size: int = 1
     host_group: Any = None
     """A gloo group, for numbers and objects that live on the host whatever the device."""
+    _queued: deque[Any] = field(default_factory=deque, init=False)
 
     @property
     def is_main(self) -> bool:
@@ -78,13 +80,6 @@ class Cluster:
             rank, cause = next((rank, cause) for rank, cause in enumerate(causes) if cause)
             raise RankFailed(f"Rank {rank} failed: {cause}")
 
-    def to_device(self, value: Any, channels_last: bool = False) -> Any:
-        def move(tensor: torch.Tensor) -> torch.Tensor:
-            layout = torch.channels_last if channels_last and tensor.ndim == 4 else torch.preserve_format
-            return tensor.to(self.device, non_blocking=self.device.type == "cuda", memory_format=layout)
-
-        return map_tensors(move, value)
-
     def seed(self, seed: int) -> None:
         seed_host(seed)
         if self.device.type == "cuda":
@@ -92,10 +87,17 @@ class Cluster:
         elif self.device.type == "xla":
             _xla().manual_seed(seed)
 
-    def flush(self) -> None:
-        """Make XLA run the graph that it has recorded. Other devices have run it already."""
+    def keep_pace(self) -> None:
+        """Call after each pass. XLA then runs what it has recorded, and the host stays within a few passes of a GPU.
+
+        The GPU always has work left. Without the limit, the host could queue minutes of it before a stop signal.
+        """
         if self.device.type == "xla":
             _xla().sync()
+        elif self.device.type == "cuda":
+            self._queued.append(torch.cuda.current_stream(self.device).record_event())
+            if len(self._queued) > _MOST_PASSES_QUEUED:
+                self._queued.popleft().synchronize()
 
     def describe_node(self) -> str:
         # A scheduler may deal ranks to the nodes in turn, so a node's ranks need not be a range.

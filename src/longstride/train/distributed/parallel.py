@@ -1,9 +1,8 @@
 """Spreading a model over the ranks, with DDP or FSDP2."""
 
-import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,26 +11,26 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
+from longstride import _torch
+from longstride.train.blocks import blocks_of
+from longstride.train.data.batches import Piece
 from longstride.train.distributed.cluster import Cluster
 from longstride.train.recipe.keys import Recipe
 
 # Below this many weights, a block's own collectives cost more than the memory that they free.
 _SMALLEST_BLOCK = 100_000
+_LARGE_MODEL = 50_000_000
+# Tensors with fewer elements than this are joined, and sent in one message.
+_SHARED_ALONE = 10_000
 
 
-def parallelize(model: nn.Module, recipe: Recipe, cluster: Cluster) -> nn.Module:
-    """Return the module to train through. FSDP2 changes `model` in place; DDP wraps it."""
-    if cluster.world_size == 1:
-        return model
-    if recipe.strategy == "fsdp":
-        if ":" not in recipe.loss.name:  # Our own losses change nothing in place.
-            root = f".*{type(model).__name__}\\) returned a view tensor"
-            warnings.filterwarnings("ignore", root)
-        return shard(model, cluster)
+def replicate(task: nn.Module, recipe: Recipe) -> nn.Module:
     wrapped = DistributedDataParallel(
-        model, gradient_as_bucket_view=True, find_unused_parameters=recipe.find_unused_parameters
+        task, gradient_as_bucket_view=True, find_unused_parameters=recipe.find_unused_parameters
     )
+    _torch.stop_timing(wrapped)
     # Freeing a gloo group waits for its threads, which need the GIL. In torch 2.9, DDP's reducer keeps the
     # GIL meanwhile and hangs. Attributes are freed in order, so this later one frees the group instead.
     vars(wrapped)["_group_to_free_last"] = wrapped.process_group
@@ -41,10 +40,10 @@ def parallelize(model: nn.Module, recipe: Recipe, cluster: Cluster) -> nn.Module
 def shard(model: nn.Module, cluster: Cluster) -> nn.Module:
     mesh = init_device_mesh(cluster.device.type, (cluster.world_size,))
     uses = _count_uses(model)
-    for block in _blocks(model):
-        is_large = sum(parameter.numel() for parameter in block.parameters()) >= _SMALLEST_BLOCK
+    for block in blocks_of(model):
+        pays = sum(parameter.numel() for parameter in block.parameters()) >= _SMALLEST_BLOCK
         # A weight that is tied to one outside the block has to be gathered by the root.
-        if is_large and all(uses[key] == count for key, count in _count_uses(block).items()):
+        if pays and all(uses[key] == count for key, count in _count_uses(block).items()):
             block.register_forward_hook(_copy_output)
             fully_shard(block, mesh=mesh)
     fully_shard(model, mesh=mesh)
@@ -56,29 +55,28 @@ def _copy_output(block: nn.Module, inputs: Any, output: Any) -> Any:
     return output.clone() if isinstance(output, Tensor) and output.requires_grad else output
 
 
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the items of a model's outermost lists of layers."""
-    for child in module.children():
-        if isinstance(module, nn.Sequential | nn.ModuleList) and type(child).forward is not nn.Module.forward:
-            yield child
-        else:
-            yield from _blocks(child)
-
-
 def _count_uses(module: nn.Module) -> Counter[int]:
     return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
+def is_large(model: Any) -> bool:
+    """Whether FSDP2 is used on this model for the sake of memory, so that no rank should hold all of it."""
+    return sum(param.numel() for param in model.parameters() if not is_lazy(param)) >= _LARGE_MODEL
+
+
 @contextmanager
-def reducing_gradients(model: nn.Module, enabled: bool) -> Iterator[None]:
-    """Reduce gradients across ranks in this block's backward pass, or only accumulate them."""
-    if isinstance(model, FSDPModule):
-        model.set_requires_gradient_sync(enabled)
-    if isinstance(model, DistributedDataParallel) and not enabled:
-        with model.no_sync():
+def reducing_gradients(task: Any, piece: Piece) -> Iterator[None]:
+    """Reduce gradients across ranks in an update's last backward pass, and only accumulate them before that."""
+    if isinstance(task, DistributedDataParallel):
+        # DDP shares the buffers in the pass after one that reduced, but does not see a pass that was replayed.
+        task.require_forward_param_sync = piece.first
+        with nullcontext() if piece.last else task.no_sync():
             yield
-    else:
-        yield
+        return
+    if isinstance(task.model, FSDPModule):
+        # A gradient that waits to be reduced is whole on every rank.
+        task.model.set_requires_gradient_sync(piece.last or is_large(task.model))
+    yield
 
 
 def reshard(model: nn.Module) -> None:
@@ -91,10 +89,18 @@ def reshard(model: nn.Module) -> None:
 @torch.no_grad()
 def share(tensors: Iterable[Tensor], cluster: Cluster) -> None:
     """Give every rank's tensors the values of rank 0's."""
-    if cluster.world_size > 1:
-        for tensor in tensors:
+    if cluster.world_size == 1:
+        return
+    small: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        if tensor.numel() < _SHARED_ALONE:
+            small[tensor.dtype].append(tensor)
+        else:
             # A broadcast sends memory as it lies, whatever the order of the dimensions in it.
-            shared = tensor.detach().contiguous()
-            dist.broadcast(shared, src=0)
+            dist.broadcast(shared := tensor.detach().contiguous(), src=0)
             if not tensor.is_contiguous():
                 tensor.copy_(shared)
+    for alike in small.values():
+        dist.broadcast(joined := torch.cat([tensor.reshape(-1) for tensor in alike]), src=0)
+        parts = joined.split([tensor.numel() for tensor in alike])
+        _torch.copy_all(alike, [part.view(tensor.shape) for part, tensor in zip(parts, alike, strict=True)])

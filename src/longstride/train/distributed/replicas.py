@@ -21,7 +21,7 @@ def check_same(run: Run, step: int) -> None:
     if run.cluster.world_size > 1:
         # Buffers are left out, because each rank has batch-norm statistics of its own.
         own = _checksums(
-            (name, each) for name, each in _live(run, buffers=False) if not isinstance(each, DTensor)
+            (name, each) for name, each in live_tensors(run, buffers=False) if not isinstance(each, DTensor)
         )
         _compare(
             run,
@@ -43,7 +43,7 @@ def checking_load(run: Run, state: Mapping[str, Any]) -> Iterator[None]:
     saved = _described(state["model"], state["average"], state["optimizer"].get("state", {}))
     wanted = run.cluster.broadcast(_checksums(saved))
     yield
-    own = _checksums(_live(run, buffers=True))
+    own = _checksums(live_tensors(run, buffers=True))
     _compare(run, own, wanted, "is not the checkpoint's after loading it. The file has not been changed.")
 
 
@@ -54,7 +54,9 @@ def _compare(run: Run, own: Checksums, wanted: Checksums, complaint: str) -> Non
                 raise TrainingError(f"On rank {run.cluster.rank}, {key[0]} {complaint}")
 
 
-def _live(run: Run, *, buffers: bool) -> Iterator[tuple[str, Tensor]]:
+def live_tensors(run: Run, *, buffers: bool) -> Iterator[tuple[str, Tensor]]:
+    """The weights, their averages and the optimizer's state, each with a description for messages."""
+
     def named(model: torch.nn.Module | None) -> dict[str, Tensor]:
         if model is None:
             return {}

@@ -71,6 +71,13 @@ def _precision(value: Any) -> Any:
     return aliases.get(str(_fold(value)), _fold(value))
 
 
+def _auto_or_switch(value: Any) -> Any:
+    value = plain_value(_fold(value))
+    if value != "auto" and not isinstance(value, bool):
+        raise ValueError('must be "auto", true or false')
+    return value
+
+
 def plain_value(value: Any) -> Any:
     """Read quoted numbers, booleans and "none" as what they spell, at any depth."""
     if isinstance(value, dict):
@@ -159,12 +166,17 @@ class Recipe(BaseModel):
     seed: Annotated[Integer, Field(ge=0, lt=2**32)] = 0
     init_weights: str | None = None
     weight_average: Annotated[Real, Field(gt=0, lt=1)] | None = None
+    mixup: Annotated[Real, Field(ge=0)] | None = None
+    cutmix: Annotated[Real, Field(ge=0)] | None = None
 
     device: Annotated[Literal["auto", "cpu", "cuda", "xla"], Folded] = "auto"
     precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_precision)] = (
         "auto"
     )
     channels_last: bool | None = None
+    cuda_graphs: Annotated[Literal["auto"] | bool, BeforeValidator(_auto_or_switch)] = "auto"
+    compile: bool = False
+    activation_checkpointing: bool = False
     strategy: Annotated[Literal["ddp", "fsdp"], Folded] = "ddp"
     sync_batch_norm: bool = False
     find_unused_parameters: bool = False
@@ -176,6 +188,7 @@ class Recipe(BaseModel):
     eval_train: bool = False
     checkpoint_every: Interval | None = "1 epochs"
     keep_checkpoints: Count = 3
+    sharded_checkpoints: Annotated[Literal["auto"] | bool, BeforeValidator(_auto_or_switch)] = "auto"
     best_metric: str | None = None
     best_mode: Annotated[Literal["max", "min"], Folded] | None = None
     mlperf_log: Annotated[Literal["bert", "resnet"], Folded] | None = None
@@ -194,6 +207,12 @@ class Recipe(BaseModel):
         return (
             [self.batch_size] if isinstance(self.batch_size, int) else [size for _, size in self.batch_size]
         )
+
+    @property
+    def uses_channels_last(self) -> bool:
+        # A user's model may call view() on what it takes to be contiguous.
+        by_default = ":" not in self.model.name and self.device != "xla"
+        return by_default if self.channels_last is None else self.channels_last
 
     def maximises(self, metric: str) -> bool:
         return self.best_mode == "max" if self.best_mode else not metric.endswith("loss")
@@ -230,6 +249,8 @@ class Recipe(BaseModel):
             raise ValueError(
                 'reference_batch_size and lr_scaling ("linear" or "sqrt") go together: give both or neither.'
             )
+        if self.compile and self.device == "xla":
+            raise ValueError('device = "xla" compiles the model by itself. Leave out compile = true.')
         if self.mlperf_log is not None and len(self.batch_sizes) > 1:
             raise ValueError("An MLPerf log states one batch size, so mlperf_log needs a fixed batch_size.")
         return self

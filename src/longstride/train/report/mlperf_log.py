@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from longstride import mlperf
-from longstride.train.checkpoint import Progress
+from longstride.train.checkpoint.files import Progress
 from longstride.train.errors import TrainingError
 from longstride.train.folder import remove_outdated
 from longstride.train.run import Run

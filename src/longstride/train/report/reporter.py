@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from longstride._messages import printable
-from longstride.train.checkpoint import BEST, Progress
+from longstride.train.checkpoint.files import BEST, Progress
 from longstride.train.folder import remove_outdated
 from longstride.train.recipe.file import to_toml
 from longstride.train.recipe.schedule import describe_scaling
@@ -38,7 +39,7 @@ def say(text: str) -> None:
         sys.stdout.flush()
 
 
-def announce(run: Run, folder: Path) -> None:
+def announce(run: Run, folder: Path, note: str) -> None:
     recipe, cluster, splitter = run.recipe, run.cluster, run.splitter
     if cluster.local_rank == 0:
         say(
@@ -59,6 +60,7 @@ def announce(run: Run, folder: Path) -> None:
         f"{run.timeline.describe_batch()}, as {cluster.world_size} rank(s) x {passes} micro-batch(es){strategy}",
         describe_scaling(recipe),
         f"Writing to {folder}",
+        note,
     ]
     say("\n".join(filter(None, lines)))
 
@@ -73,11 +75,12 @@ class Reporter:
         self.board: Board | None = None
         self.mlperf: MlperfLog | None = None
         self.bar: bars.Progress | None = None
-        self.examples, self.seconds, self.last_line = 0.0, 0.0, time.monotonic()
+        self.logged = Progress()
+        self.status, self.last_line = "", time.monotonic()
 
     @contextmanager
     def opened(self, progress: Progress) -> Iterator[None]:
-        self.seconds = progress.seconds
+        self.logged = replace(progress)
         with ExitStack() as stack:
             with self.run.cluster.together():
                 if self.run.cluster.is_main:
@@ -86,25 +89,28 @@ class Reporter:
                 self._open_bar(progress.step, stack)
             yield
 
-    def update(self, progress: Progress, loss: float, lr: float, examples: float) -> None:
-        self.examples += examples
-        speed = self.examples / (progress.seconds - self.seconds)
-        status = f"loss {loss:.4f}  {speed:,.0f} examples/s"
+    def update(self, progress: Progress, loss: float | None, lr: float | None) -> None:
+        """Call after each update, with the loss if it was read, and with the rate too if it is to be logged."""
+        if loss is not None:
+            trained = self.run.timeline.examples_after
+            examples = trained(progress.step) - trained(self.logged.step)
+            speed = examples / (progress.seconds - self.logged.seconds)
+            self.status = f"loss {loss:.4f}  {speed:,.0f} examples/s"
+            if lr is not None:
+                self._log(progress, {"batch_loss": loss, "lr": lr, "examples_per_second": speed})
         if self.bar is not None:
-            self.bar.update(self.bar.task_ids[0], completed=progress.step, description=status)
+            self.bar.update(self.bar.task_ids[0], completed=progress.step, description=self.status)
         elif time.monotonic() - self.last_line > _SECONDS_BETWEEN_LINES:
-            self._line(progress.step, status)
-        is_due = self.run.timeline.is_due(self.run.recipe.log_every, progress.step)
-        if not is_due and progress.step not in (1, self.run.last_step):
-            return
-        self.examples, self.seconds = 0.0, progress.seconds
+            self._line(progress.step, self.status)
+
+    def _log(self, progress: Progress, values: dict[str, float]) -> None:
+        self.logged = replace(progress)
         stats = self.run.optimizer.stats()  # A collective when the weights are sharded.
         ratios = {
             f"trust_ratio/{name}": float(layer.trust_ratio)
             for name, layer in stats.items()
             if layer.trust_ratio is not None
         }
-        values = {"batch_loss": loss, "lr": lr, "examples_per_second": speed}
         if len(self.run.timeline.stages) > 1:
             values["batch_size"] = self.run.timeline.place(progress.step - 1).size
         if self.run.noise is not None and (noise_scale := self.run.noise.estimate().value) is not None:

@@ -1,0 +1,63 @@
+"""A model's blocks, which are the units of sharding and of activation checkpointing."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from longstride import _torch
+from longstride.train.errors import TrainingError
+
+
+def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the items of a model's outermost lists of layers."""
+    for child in module.children():
+        if isinstance(module, nn.Sequential | nn.ModuleList) and type(child).forward is not nn.Module.forward:
+            yield child
+        else:
+            yield from blocks_of(child)
+
+
+def checkpoint_activations(model: Any) -> None:
+    """Have the backward pass compute each block's activations again. The model's state keeps its names."""
+    if getattr(model, "supports_gradient_checkpointing", False):
+        # A model of transformers must know of it, or it would add to its cache of keys and values twice.
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        return
+    # A single layer has no activations inside it.
+    blocks = [block for block in dict.fromkeys(blocks_of(model)) if any(True for _ in block.children())]
+    if not blocks:
+        raise TrainingError(
+            "activation_checkpointing applies to the items of an nn.Sequential or nn.ModuleList that are made of "
+            "several layers, and this model has none."
+        )
+    for block in blocks:
+        block.forward = partial(_recomputed, block, block.forward)  # type: ignore[method-assign]
+
+
+def _recomputed(block: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **keywords)
+    if torch.compiler.is_compiling():  # The compiler sees to it that buffers change only once.
+        return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
+    return checkpoint(
+        partial(forward, **keywords),
+        *arguments,
+        use_reentrant=False,
+        context_fn=lambda: (nullcontext(), _keeping_buffers(block)),
+    )
+
+
+@contextmanager
+def _keeping_buffers(block: nn.Module) -> Iterator[None]:
+    """Batch norm would otherwise count a batch again when it is recomputed."""
+    buffers = [buffer.data for buffer in block.buffers()]
+    before = [buffer.clone() for buffer in buffers]
+    try:
+        yield
+    finally:
+        _torch.copy_all(buffers, before)

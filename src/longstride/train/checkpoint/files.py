@@ -1,0 +1,139 @@
+"""The checkpoints in a run's folder: finding, checking and removing them."""
+
+import re
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from longstride.train.checkpoint import shards
+from longstride.train.data.batches import map_tensors
+from longstride.train.distributed.cluster import Cluster
+from longstride.train.errors import TrainingError
+from longstride.train.recipe.file import differences, validate
+from longstride.train.recipe.keys import Recipe
+from longstride.train.storage import PARTIAL, read_tensors
+
+ONE_FILE, SHARDED = 1, 2  # The format versions.
+BEST = "best.pt"
+_PARTS = {"recipe", "progress", "train_examples", "model", "average", "optimizer", "scaler"}
+
+# These say how the run is carried out, watched or cut short. The others say which run it is.
+MAY_CHANGE = {
+    *("description", "max_steps", "target_accuracy", "micro_batch_size", "init_weights"),
+    *("device", "precision", "channels_last", "strategy", "sync_batch_norm", "find_unused_parameters"),
+    *("workers", "timeout_seconds", "log_every", "eval_every", "eval_train", "checkpoint_every"),
+    *("keep_checkpoints", "mlperf_log", "noise_scale", "data.path", "data.mirror", "optimizer.backend"),
+    *("cuda_graphs", "compile", "activation_checkpointing", "sharded_checkpoints"),
+}
+
+
+@dataclass
+class Progress:
+    """How far a run has come. With the seed, `step` also fixes the data position and every random draw."""
+
+    step: int = 0
+    seconds: float = 0.0
+    backend: str = ""
+    scores: dict[str, float] = field(default_factory=dict)
+    scored_at: int | None = None
+    best_score: float | None = None
+    best_step: int | None = None
+
+    def includes(self, step: int, *, evaluation: bool) -> bool:
+        """Whether an update, or the evaluation after it, is behind this point and so will not come again."""
+        return step < self.step or (step == self.step and (not evaluation or self.scored_at == step))
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint that has been read. In format 1, only rank 0 has the tensors."""
+
+    path: Path
+    state: dict[str, Any]
+    changes: dict[str, str]
+    """For each key of the recipe that has changed, a phrase that gives both values."""
+    advice: str
+    """What to do if it turns out to be damaged."""
+
+
+def _list_checkpoints(folder: Path) -> list[Path]:
+    paths = (path for path in folder.glob("checkpoints/step-*.pt") if re.fullmatch(r"step-\d+", path.stem))
+    return sorted(paths, key=lambda path: int(path.stem.removeprefix("step-")))
+
+
+def read_latest(folder: Path, recipe: Recipe, cluster: Cluster) -> Saved | None:
+    """Read the folder's last checkpoint, if it has one, and check that it belongs to this recipe."""
+    saved = None
+    with cluster.together():
+        if cluster.is_main:
+            if paths := _list_checkpoints(folder):
+                saved = _read(paths, recipe)
+                _account_for_best(saved)
+            elif (folder / "weights.pt").exists():
+                raise TrainingError(
+                    f"{folder} has a weights.pt but no checkpoint to resume from, and a new run would "
+                    "overwrite it. Give another --out."
+                )
+    summary = saved
+    if saved is not None and "shards" not in saved.state:
+        summary = replace(saved, state=saved.state | {"model": {}, "average": {}, "optimizer": {}})
+    summary = cluster.broadcast(summary)
+    return saved or summary
+
+
+def _read(paths: list[Path], recipe: Recipe) -> Saved:
+    path = paths[-1]
+    advice = f"Delete it to {f'resume from {paths[-2].name}' if paths[:-1] else 'start again'}."
+    state = read_tensors(path, advice)
+    version = state.get("format_version") if isinstance(state, dict) else None
+    if isinstance(version, int) and version > SHARDED:
+        raise TrainingError(
+            f"{path} has format version {version}, and this longstride reads up to {SHARDED}. "
+            "Upgrade longstride."
+        )
+    if not isinstance(version, int) or not state.keys() >= _PARTS:
+        raise TrainingError(f"{path} is not a checkpoint of longstride train. {advice}")
+
+    # Validating it again gives it the defaults of any keys that were added since.
+    changes = differences(validate(state["recipe"], str(path)), recipe)
+    if refused := [change for key, change in changes.items() if key not in MAY_CHANGE]:
+        raise TrainingError(
+            f"{path.parents[1]} holds a run with a different recipe: {'; '.join(refused)}. "
+            "Restore those values to resume it, or give another --out."
+        )
+    # A broadcast sends memory as it lies, and the other ranks would read channels-last as contiguous.
+    return Saved(path, map_tensors(_contiguous, state), changes, advice)
+
+
+def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous() if tensor.layout == torch.strided else tensor
+
+
+def _account_for_best(saved: Saved) -> None:
+    """Take over the score of a best.pt from a later update than the checkpoint's, whose own is lost or deleted."""
+    progress = saved.state["progress"]
+    with suppress(Exception):  # One that is absent or damaged is replaced at the next best score.
+        best = _peek(saved.path.with_name(BEST))["progress"]
+        if best["step"] > progress["step"]:
+            progress.update(best_step=best["step"], best_score=best["best_score"])
+
+
+def remove_old(checkpoints: Path, keep: int) -> None:
+    """Remove all but the latest checkpoints, what a killed save has left, and the shards that no file names."""
+    for path in [*_list_checkpoints(checkpoints.parent)[:-keep], *checkpoints.glob(f"*.pt{PARTIAL}")]:
+        path.unlink()
+    if unnamed := set(checkpoints.glob(f"{shards.PREFIX}*")):
+        for path in checkpoints.glob("*.pt"):
+            with suppress(Exception):  # Format 1 has no shards, and a damaged file cannot use its own.
+                unnamed.discard(shards.folder_of(path, _peek(path)))
+        for folder in unnamed:
+            shutil.rmtree(folder)
+
+
+def _peek(path: Path) -> Any:
+    """Open a checkpoint without reading its tensors."""
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)

@@ -1,0 +1,109 @@
+"""Loading a checkpoint into a run."""
+
+import warnings
+from contextlib import closing
+from typing import Any
+
+from torch.distributed.checkpoint import state_dict as dcp
+from torch.nn.parallel import DistributedDataParallel
+
+from longstride.optim.groups import regrouped
+from longstride.train.checkpoint import shards
+from longstride.train.checkpoint.files import Progress, Saved
+from longstride.train.checkpoint.weights import misfit
+from longstride.train.distributed import replicas
+from longstride.train.errors import TrainingError
+from longstride.train.run import Run
+
+
+def restore(run: Run, saved: Saved) -> Progress:
+    state = saved.state
+    if state["train_examples"] != len(run.data.train):
+        raise TrainingError(
+            f"{saved.path} was trained on {state['train_examples']:,} examples, but the data now has "
+            f"{len(run.data.train):,}, so their order cannot be continued. Restore the data, or start "
+            "a new run from this file with init_weights. " + " ".join(run.data.notes)
+        )
+    with run.cluster.together():
+        # The recipe can be unchanged while the code that it names is not.
+        if run.cluster.is_main and (problem := misfit(state["model"], run.model)):
+            raise TrainingError(f"{saved.path} does not fit the model: {problem}.")
+    _settle_buckets(run)
+    if "shards" in state:
+        _load_shards(run, saved)
+    else:
+        _load_from_rank_0(run, state)
+    if run.scaler.is_enabled() and state["scaler"]:
+        run.scaler.load_state_dict(state["scaler"])
+    if run.noise is not None and state.get("noise"):
+        run.noise.load_state_dict(state["noise"])
+    run.cluster.keep_pace()
+
+    progress = Progress(**state["progress"])
+    is_other_data = state.get("data_fingerprint", run.data_fingerprint) != run.data_fingerprint
+    if is_other_data and run.cluster.is_main:
+        warnings.warn(f"The data is not the same as when {saved.path} was written.", stacklevel=2)
+    if is_other_data or saved.changes.keys() & {"eval_train", "precision"}:
+        progress.scored_at = None  # The saved scores are not those that this run would give.
+    return progress
+
+
+def _load_from_rank_0(run: Run, state: dict[str, Any]) -> None:
+    options = dcp.StateDictOptions(
+        full_state_dict=True,
+        broadcast_from_rank0=run.cluster.world_size > 1,
+        strict=False,  # A parameter that has never had a gradient has no optimizer state.
+    )
+    with replicas.checking_load(run, state):
+        dcp.set_model_state_dict(run.model, state["model"], options=options)
+        if run.average is not None:
+            dcp.set_model_state_dict(run.average, state["average"], options=options)
+        saved = _completed(run, state["optimizer"]) if run.cluster.is_main else {}
+        values = (value for entry in saved.get("state", {}).values() for value in entry.values())
+        if not run.cluster.broadcast(any(getattr(value, "ndim", 0) for value in values)):
+            # torch refuses to scatter a state that holds only counts, as that of SGD without momentum does.
+            saved, options = run.cluster.broadcast(saved), dcp.StateDictOptions(strict=False)
+        dcp.set_optimizer_state_dict(run.model, run.optimizer, saved, options=options)
+
+
+def _load_shards(run: Run, saved: Saved) -> None:
+    """Each rank reads the parts that it will hold, whichever ranks wrote them."""
+    state, cluster = saved.state, run.cluster
+    with cluster.together():
+        shards.verify(saved.path, state, saved.advice, slice(cluster.rank, None, cluster.world_size))
+    with cluster.together():
+        for part, model in (("model", run.model), ("average", run.average)):
+            if model is not None:
+                model.load_state_dict(shards.read(saved.path, state, part, into=model.state_dict()))
+        params = dict(run.model.named_parameters())
+        empty = {
+            name: {key: shards.empty_like(value, params[name]) for key, value in values.items()}
+            for name, values in state["optimizer"]["state"].items()
+        }
+        loaded = _completed(run, shards.read(saved.path, state, "optimizer", into={"state": empty}))
+        # The groups list their parameters by name, and the model's code may now make them in another order.
+        names = {param: name for name, param in params.items()}
+        for group, live in zip(loaded["param_groups"], run.optimizer.param_groups, strict=False):
+            group["params"] = [names[param] for param in live["params"]]
+        run.optimizer.load_state_dict(loaded)
+
+
+def _completed(run: Run, saved: dict[str, Any]) -> dict[str, Any]:
+    groups = list(regrouped(saved["param_groups"], run.optimizer.param_groups))
+    # torch 2.9 wants an entry even for a parameter that has never had a gradient.
+    empty: dict[str, Any] = {name: {} for group in groups for name in group["params"]}
+    return {"param_groups": groups, "state": empty | saved["state"]}
+
+
+def _settle_buckets(run: Run) -> None:
+    """Run one backward pass for nothing, because DDP rearranges its buckets after its first.
+
+    The arrangement fixes the order in which three or more ranks' gradients are added. Without this,
+    the first update after resuming would round differently from that of an unbroken run.
+    """
+    if isinstance(run.parallel_task, DistributedDataParallel):
+        with closing(run.training_batches(range(1))) as batches:
+            inputs, targets, _ = next(batches)
+        total, _ = run.parallel_task(inputs, targets)
+        total.backward()
+        run.optimizer.zero_grad()

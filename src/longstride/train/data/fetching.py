@@ -1,0 +1,105 @@
+"""Turning pieces into tensors on the host, in this process or in a DataLoader's workers."""
+
+import pickle
+import signal
+import sys
+from collections.abc import Generator, Iterable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from longstride import _gloo, _signals, _torch
+from longstride.train.data.base import Examples
+from longstride.train.data.batches import MicroBatch, Piece, derive_seed, map_tensors
+from longstride.train.data.in_memory import InMemory
+from longstride.train.errors import TrainingError
+from longstride.train.host import on_host, seed_host
+
+
+class Fetcher(Dataset[MicroBatch | TrainingError]):
+    """Turns a piece into tensors. Each example's augmentation has a seed of its own."""
+
+    def __init__(self, examples: Examples, seed: int) -> None:
+        self.examples, self.seed, self.in_memory = examples, seed, InMemory.of(examples)
+
+    def __getitem__(self, piece: Piece) -> MicroBatch | TrainingError:
+        try:
+            return self.fetch(piece)
+        except TrainingError as error:
+            return error  # Raised in a worker, it would be wrapped in that worker's traceback.
+
+    def fetch(self, piece: Piece) -> MicroBatch:
+        # An empty piece still needs the shapes, so it is cut from one example.
+        indices = piece.indices if len(piece.indices) else np.zeros(1, dtype=np.int64)
+        with on_host():
+            if self.in_memory is not None:
+                pair = self.in_memory.gather(indices, self.seed, piece.epoch)
+            else:
+                pair = default_collate([self._example(index, piece.epoch) for index in indices.tolist()])
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TrainingError("Each example of a data set must be a pair: (input, target).")
+        if len(piece.indices) == 0:
+            pair = map_tensors(lambda tensor: tensor[:0], pair)
+        return MicroBatch(pair[0], pair[1], piece)
+
+    def _example(self, index: int, epoch: int) -> Any:
+        seed_host(derive_seed("example", self.seed, epoch, index))
+        try:
+            return self.examples[index]
+        except StopIteration as error:  # The loader would take it for the end of the data.
+            raise RuntimeError(f"The data set raised StopIteration for example {index}.") from error
+
+
+def load(
+    fetcher: Fetcher, pieces: Iterable[Piece], *, workers: int, pin_memory: bool
+) -> Generator[MicroBatch, None, None]:
+    """Fetch pieces in order. One loader serves all epochs, so workers never pause between them."""
+    loader = DataLoader(
+        fetcher,
+        batch_size=None,
+        sampler=pieces,
+        collate_fn=_Pickled if workers else _unchanged,
+        num_workers=workers,
+        pin_memory=pin_memory,
+        worker_init_fn=_ignore_stop_signals,
+        # A spawned rank would spawn its workers too, and each would import torch again.
+        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+    )
+    if workers and torch.distributed.is_available() and torch.distributed.is_initialized():
+        _gloo.settle()
+    with on_host(), _signals.held_back_from_children():
+        iterator = iter(loader)
+    try:
+        for fetched in iterator:
+            if isinstance(fetched, TrainingError):
+                raise fetched
+            yield fetched
+    finally:
+        _torch.stop_loader(iterator)
+
+
+def _unchanged(fetched: Any) -> Any:
+    return fetched
+
+
+class _Pickled:
+    """Pickles a worker's result at once, and unpickles as that result.
+
+    Left to the queue's own thread, a result that cannot be sent, as when shared memory is full, would be
+    dropped, and the loader would wait for it for ever.
+    """
+
+    def __init__(self, fetched: Any) -> None:
+        self.raw = bytes(ForkingPickler.dumps(fetched))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.raw,)
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    # Schedulers signal a whole process group, and the rank needs its data to finish the update and save.
+    for number in _signals.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

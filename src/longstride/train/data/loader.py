@@ -1,0 +1,91 @@
+"""Getting micro-batches onto the device, without making it wait."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from longstride.train.data import fetching
+from longstride.train.data.base import Examples
+from longstride.train.data.batches import MicroBatch, Piece, map_tensors, tensors_in
+from longstride.train.data.mixing import Mixer
+
+# A data set stays on a GPU if it takes at most this share of the memory there.
+_RESIDENT_SHARE = 0.05
+
+
+class Loader:
+    """One rank's loader, for any of the run's data sets."""
+
+    def __init__(self, device: torch.device, seed: int, workers: int, channels_last: bool) -> None:
+        self._device, self._seed, self._workers, self._channels_last = device, seed, workers, channels_last
+        self._fetchers: dict[int, fetching.Fetcher] = {}
+        self._on_device: dict[int, Tensor] = {}
+
+    def load(
+        self, examples: Examples, pieces: Iterable[Piece], mixer: Mixer | None = None
+    ) -> Generator[MicroBatch, None, None]:
+        if mixer is not None:
+            pieces = map(mixer.with_partners, pieces)
+        with closing(self._fetch(self._fetcher(examples), pieces)) as batches:
+            for batch in batches:
+                batch = batch if mixer is None else mixer.mix(batch)
+                yield batch._replace(inputs=map_tensors(self._laid_out, batch.inputs))
+
+    def _fetcher(self, examples: Examples) -> fetching.Fetcher:
+        if id(examples) not in self._fetchers:
+            fetcher = self._fetchers[id(examples)] = fetching.Fetcher(examples, self._seed)
+            if fetcher.in_memory is not None and self._has_room_for(fetcher.in_memory.source.tensors):
+                fetcher.in_memory = fetcher.in_memory.moved(self._resident)
+        return self._fetchers[id(examples)]
+
+    def _has_room_for(self, tensors: Iterable[Tensor]) -> bool:
+        if self._device.type != "cuda":
+            return False
+        memory = torch.cuda.get_device_properties(self._device).total_memory
+        return sum(tensor.numel() * tensor.itemsize for tensor in tensors) <= _RESIDENT_SHARE * memory
+
+    def _resident(self, tensor: Tensor) -> Tensor:
+        """The training and validation sets share their tensors, and so they share the copies."""
+        if id(tensor) not in self._on_device:
+            self._on_device[id(tensor)] = tensor.to(self._device)
+        return self._on_device[id(tensor)]
+
+    def _fetch(self, fetcher: fetching.Fetcher, pieces: Iterable[Piece]) -> Generator[MicroBatch, None, None]:
+        tensors = () if fetcher.in_memory is None else fetcher.in_memory.source.tensors
+        if tensors and all(tensor.device == self._device for tensor in tensors):
+            yield from map(fetcher.fetch, pieces)
+            return
+        is_cuda = self._device.type == "cuda"
+        with closing(fetching.load(fetcher, pieces, workers=self._workers, pin_memory=is_cuda)) as on_host:
+            if is_cuda:
+                yield from _copied_ahead(on_host, self._device)
+            else:
+                yield from (map_tensors(lambda tensor: tensor.to(self._device), batch) for batch in on_host)
+
+    def _laid_out(self, tensor: Tensor) -> Tensor:
+        is_image = self._channels_last and tensor.ndim == 4
+        return tensor.to(memory_format=torch.channels_last) if is_image else tensor
+
+
+def _copied_ahead(batches: Iterable[MicroBatch], device: torch.device) -> Iterator[MicroBatch]:
+    """Copy each batch to a GPU on a stream of its own, while the one before it is computed."""
+    copying = torch.cuda.Stream(device)
+
+    def start(batch: MicroBatch) -> tuple[MicroBatch, Any]:
+        with torch.cuda.stream(copying):
+            batch = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+        return batch, copying.record_event()
+
+    copies = map(start, batches)
+    ahead = next(copies, None)
+    while ahead is not None:
+        (batch, copied), ahead = ahead, next(copies, None)
+        computing = torch.cuda.current_stream(device)
+        computing.wait_event(copied)
+        for tensor in tensors_in(batch):
+            # Otherwise the next copy could get this memory while the model still reads it.
+            tensor.record_stream(computing)
+        yield batch

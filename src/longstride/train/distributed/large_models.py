@@ -1,0 +1,115 @@
+"""Getting a large model into shards without every rank building all of it.
+
+Only rank 0 runs the model's own initialisation, with the weights paged out to files. The other ranks build it on
+the meta device, and then get their shards one tensor at a time. So the weights are exactly those of a run in one
+process, which initialising each shard apart would not give.
+"""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parameter import is_lazy
+
+from longstride.train.data.batches import tensors_in
+from longstride.train.distributed import parallel
+from longstride.train.distributed.cluster import Cluster
+from longstride.train.errors import TrainingError
+from longstride.train.paging import Pager
+
+
+def build_sparingly(
+    build: Callable[[bool], nn.Module], cluster: Cluster, scratch: Path | None
+) -> tuple[nn.Module, bool]:
+    """Return the model, and whether it is a large one, of which only rank 0 is sure to have the values.
+
+    `build` takes whether to use the meta device. Every rank calls this.
+    """
+    model: Any = None
+    outline, problem = None, ""
+    with cluster.together():
+        if cluster.is_main:
+            with Pager(scratch):
+                model = build(False)
+            if parallel.is_large(model) and any(map(is_lazy, _named_tensors(model).values())):
+                problem = "it has lazy layers"
+            elif parallel.is_large(model):
+                outline = _outline(model)
+    outline = cluster.broadcast(outline)
+    with cluster.together():
+        if model is None and outline is not None:
+            try:
+                model = _build_on_meta(build, outline)
+            except TrainingError as error:
+                problem = str(error)
+        if model is None:
+            model = build(False)
+            if outline is not None and _outline(model) != outline:
+                raise TrainingError(f"Ranks 0 and {cluster.rank} have built models with different tensors.")
+    if (problem := max(cluster.gather(problem))) and cluster.is_main:
+        warnings.warn(f"Each rank builds the whole model, as the meta device cannot: {problem}", stacklevel=2)
+    return model, outline is not None
+
+
+def _build_on_meta(build: Callable[[bool], nn.Module], outline: Any) -> nn.Module:
+    with warnings.catch_warnings(action="ignore"):  # torch warns that loading weights into it has no effect.
+        model = build(True)
+    if _outline(model) != outline:
+        raise TrainingError("it has other tensors there.")
+    # Rank 0 will send the parameters and the buffers. Any other tensor would stay without values.
+    sent = set(map(id, _named_tensors(model).values()))
+    for prefix, module in model.named_modules(prefix="model"):
+        for name, value in vars(module).items():
+            if any(tensor.is_meta and id(tensor) not in sent for tensor in tensors_in(value)):
+                raise TrainingError(
+                    f"{prefix}.{name} holds a tensor that is neither a parameter nor a buffer."
+                )
+    return model
+
+
+def take_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Move the parameters and buffers to the meta device, and return what they held. Ties are kept."""
+    weights = {}
+    for name, tensor in _named_tensors(model).items():
+        other = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        if isinstance(tensor, nn.Parameter):
+            other = nn.Parameter(other, tensor.requires_grad)
+        vars(other).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, other)
+        weights[name] = other
+    return weights
+
+
+@torch.no_grad()
+def fill_shards(model: nn.Module, weights: dict[str, Tensor], cluster: Cluster) -> None:
+    """Give a model that was sharded on the meta device its memory, and rank 0's `weights`."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    model.to_empty(device=cluster.device)
+    replacements: dict[int, Tensor] = {}
+    for name, buffer in buffers.items():  # `to_empty` gives each user of a shared buffer its own.
+        owner, _, key = name.rpartition(".")
+        setattr(model.get_submodule(owner), key, replacements.setdefault(id(buffer), model.get_buffer(name)))
+
+    for name, tensor in _named_tensors(model).items():
+        if cluster.is_main:
+            whole = weights[name].detach().to(cluster.device)
+        else:
+            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=cluster.device)
+        parallel.share([whole], cluster)
+        if isinstance(tensor, DTensor):
+            whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
+        tensor.copy_(whole)
+
+
+def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def _outline(model: nn.Module) -> list[Any]:
+    return [
+        (name, each.shape, each.dtype, each.requires_grad) for name, each in _named_tensors(model).items()
+    ]

@@ -1,0 +1,1 @@
+"""Replaying updates from CUDA graphs, where that is safe."""
