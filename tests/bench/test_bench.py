@@ -11,8 +11,10 @@ import torch
 import transformers
 
 import longstride as ls
-from longstride.bench import cases, models, report, targets
+from longstride.bench import cases, models, report, targets, trainer
 from longstride.bench.contenders import CONTENDERS
+from longstride.train.distributed.cluster import Cluster
+from longstride.train.run import prepare
 
 CPU = torch.device("cpu")
 
@@ -59,6 +61,23 @@ def test_the_hosts_time_is_taken_beside_another_version_with_the_launches_counte
         row["ours"]: (row["launches"], row["uploads"]) for row in rows if row["against"] == "the baseline"
     }
     assert counts == {"SGD": (2, 1), "AdamW": (2, 1), "LARS": (4, 1), "LAMB": (4, 1)}
+
+
+def test_the_trainer_is_timed_beside_a_bare_loop(monkeypatch):
+    job = trainer.Job("cifar10", {"max_steps": 4, "batch_size": 4}, {"count": 64, "shape": [3, 32, 32]})
+    narrow = job._replace(changes=job.changes | {"model": {"name": "resnet9", "width": 1}})
+    jobs = {"plain": narrow, "augmented": narrow._replace(images=job.images | {"augment": True})}
+    monkeypatch.setitem(trainer.JOBS, "cpu", jobs)
+    rows = list(trainer.measure(CPU, rounds=1))
+    assert [row["case"] for row in rows] == ["training plain", "training augmented", "augmenting CIFAR-10"]
+    for row in rows:
+        assert row["ratio"] == pytest.approx(row["peer_examples_per_s"] / row["ours_examples_per_s"])
+
+
+def test_every_job_for_a_gpu_is_a_recipe_that_can_be_built():
+    for job in trainer.JOBS["cuda"].values():
+        recipe = trainer._recipe(job._replace(images=job.images | {"count": 32}), CPU)
+        assert prepare(recipe, Cluster(CPU), resuming=False).last_step > 0
 
 
 def test_the_chart_writes_long_times_in_full(tmp_path):

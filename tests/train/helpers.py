@@ -156,5 +156,5 @@ def run_on_ranks(ranks, folder, jobs):
 
 
 def seen_by_rank(folder, name, rank):
-    """What one rank saw of a job: its `error`, its gradient `reductions` and a `digest` of its weights."""
+    """What one rank saw of a job: such as its `error`, its `warnings` and a `digest` of its weights."""
     return json.loads((folder / f"{name}.rank{rank}.json").read_text())

@@ -175,3 +175,71 @@ def troubled_loss(outputs, targets):
     else:
         os.kill(os.getpid(), getattr(signal, kind))
     return loss
+
+
+class Quirky(nn.Module):
+    """Does one thing in Python that a CUDA graph cannot repeat."""
+
+    def __init__(self, quirk):
+        super().__init__()
+        self.quirk, self.net, self.calls, self.history = quirk, net(), 0, []
+        self.unused = nn.Parameter(torch.ones(1)) if quirk == "unused" else None
+        self.register_buffer("level", torch.ones(()))
+
+    def forward(self, inputs):
+        self.history.append(None)
+        if self.quirk == "item":
+            inputs = inputs / inputs.abs().max().item()
+        elif self.quirk == "numpy":
+            inputs = inputs * np.random.rand()
+        elif self.quirk == "python":
+            inputs = inputs * random.random()
+        elif self.quirk == "counter":
+            self.calls += 1
+        elif self.quirk == "buffer":
+            self.level = 0.9 * self.level
+        elif self.quirk == "hidden":
+            inputs = inputs * (-1) ** len(self.history)
+        return self.net(inputs)
+
+
+def residual_net(width=16):
+    """Blocks of several layers, with batch norm and dropout inside, a buffer that is not saved and a tied one."""
+
+    def block():
+        layers = [nn.Linear(width, width, bias=False), nn.BatchNorm1d(width), nn.Tanh(), nn.Dropout(0.2)]
+        return nn.Sequential(*layers, Shifted(shift))
+
+    shift = torch.randn(width)
+    model = nn.Sequential(nn.Linear(6, width), block(), block(), nn.Linear(width, 3))
+    nn.init.orthogonal_(model[0].weight)  # On the meta device, this does nothing.
+    return model
+
+
+class Shifted(nn.Module):
+    def __init__(self, shift):
+        super().__init__()
+        self.register_buffer("shift", shift, persistent=False)
+
+    def forward(self, inputs):
+        return inputs + self.shift
+
+
+class Projected(nn.Module):
+    """Has a random tensor that is neither a parameter nor a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.projection = net(), torch.randn(6, 6)
+
+    def forward(self, inputs):
+        return self.net(inputs @ self.projection)
+
+
+compiled_passes = torch.zeros((), dtype=torch.int64)
+
+
+def loss_that_notes_compiling(outputs, targets):
+    if torch.compiler.is_compiling():
+        compiled_passes.add_(1)
+    return nn.functional.cross_entropy(outputs, targets)

@@ -4,22 +4,45 @@ import hashlib
 import json
 import os
 import sys
+import warnings
+from functools import partial
 from pathlib import Path
 
+import pytest
+import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from longstride.train import main
+from longstride.train import assembly, main, paging
 from longstride.train.checkpoint import files
+from longstride.train.distributed import parallel
 from longstride.train.errors import TrainingError
 from longstride.train.recipe.file import validate
 from tests.train import own
 
 
+def _arrange(recipe, patch):
+    """Take out of a recipe the keys that are for this script."""
+    if recipe.pop("scramble", False):  # A load on several ranks then goes wrong as it did in release 0.1.0.
+        patch.setattr(files, "_contiguous", lambda tensor: tensor)
+    if recipe.pop("recorder", False):
+        from tests.train import recorder
+
+        recorder.install(patch)
+    if recipe.pop("large", False):
+        patch.setattr(parallel, "_LARGE_MODEL", 1)
+        patch.setattr(paging, "_BYTES_KEPT_IN_MEMORY", 0)
+        patch.setattr(paging, "_SMALLEST_FILE", 1)
+    if own_folder := recipe.pop("working_folder", None):
+        patch.chdir(own_folder)
+    if recipe.get("compile"):  # Inductor takes most of a minute for each model.
+        patch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+
+
 def work(folder):
     dist.init_process_group("gloo")
-    prepare, contiguous, seen, runs = main.prepare, files._contiguous, {}, []
+    prepare, build_model, seen, runs = main.prepare, assembly.build_model, {}, []
 
     def count_reduction(state, bucket):
         seen["reductions"] += bucket.is_last()
@@ -27,25 +50,31 @@ def work(folder):
 
     def watched_prepare(*arguments, **options):
         runs.append(run := prepare(*arguments, **options))
-        if isinstance(run.parallel_task, DistributedDataParallel):
+        if isinstance(run.parallel_task, DistributedDataParallel) and run.recipe.cuda_graphs == "auto":
             run.parallel_task.register_comm_hook(None, count_reduction)
         return run
 
-    main.prepare = watched_prepare
+    def watched_build(*arguments, on_meta):
+        seen["built_on_meta"].append(on_meta)
+        return build_model(*arguments, on_meta=on_meta)
+
+    main.prepare, assembly.build_model = watched_prepare, watched_build
     for name, recipe in json.loads((folder / "jobs.json").read_text()):
-        seen.update(error=None, reductions=0, digest=None)
+        seen.update(error=None, reductions=0, digest=None, built_on_meta=[])
         own.calls = 0
         os.environ.update({"TROUBLE": "none 0 0"} | recipe.pop("environment", {}))
         recipe |= recipe.pop("by_rank", {}).get(str(dist.get_rank()), {})
-        # Without this step, a load on several ranks goes wrong as it did in release 0.1.0.
-        files._contiguous = (lambda tensor: tensor) if recipe.pop("scramble", False) else contiguous
-        try:
-            main.train(validate(recipe, name), folder / name, show_progress=False)
-            if recipe.get("strategy") != "fsdp":
-                values = b"".join(p.detach().numpy().tobytes() for p in runs[-1].model.parameters())
-                seen["digest"] = hashlib.sha256(values).hexdigest()
-        except TrainingError as error:
-            seen["error"] = str(error)
+        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as said:
+            patch.chdir(folder)
+            _arrange(recipe, patch)
+            try:
+                main.train(validate(recipe, name), Path(name), show_progress=False)
+                if recipe.get("strategy") != "fsdp":
+                    values = b"".join(p.detach().numpy().tobytes() for p in runs[-1].model.parameters())
+                    seen["digest"] = hashlib.sha256(values).hexdigest()
+            except TrainingError as error:
+                seen["error"] = str(error)
+        seen["warnings"] = [str(each.message) for each in said]
         (folder / f"{name}.rank{dist.get_rank()}.json").write_text(json.dumps(seen))
     dist.destroy_process_group()
 

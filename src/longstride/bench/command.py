@@ -18,7 +18,7 @@ from longstride.bench import report
 from longstride.bench.models import SHAPES
 
 _MODELS = ["resnet50", "efficientnet-b0", "bert-base"]
-_OTHERS = ["host", "experts", "overhead", "scaling", "training", "noise", "share", "first-step"]
+_OTHERS = ["host", "experts", "overhead", "scaling", "training", "noise", "share", "trainer", "first-step"]
 
 
 def bench(

@@ -89,6 +89,7 @@ def _cells(row: Row) -> dict[str, str]:
             cells[f"{key} (target)"] = f"{row[key]:.0f} ({row[f'most_{key}']:.0f} {met})"
     pairs = {
         "share": ("share of the step", ".1%"),
+        "examples_per_s": ("examples/s", ",.0f"),
         "host_ms": ("host ms", ".2f"),
         "device_ms": ("device ms", ".2f"),
         "launches": ("launches", ".0f"),

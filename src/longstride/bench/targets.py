@@ -78,6 +78,10 @@ NOISE_SCALE = Comparison("with NoiseScale", ("without",), 1.03)
 SHARE_OF_STEP = Comparison("LARS", _both_paths("timm Lars"))
 SHARDED = Comparison("LAMB", _both_paths("timm Lamb"), 1 / 5, 1 / 5)
 
+COMMAND, EAGER_LOOP, GRAPH_LOOP = "longstride train", "a bare eager loop", "a bare graph loop"
+TRAINER = [Comparison(COMMAND, (EAGER_LOOP,), 1.1), Comparison(COMMAND, (GRAPH_LOOP,), gpu=1 / 0.85)]
+AUGMENTING = Comparison("a batch at once", ("an example at a time",), 1 / 5)
+
 BASELINE, EMPTY = "the baseline", "an empty step"
 NO_SLOWER = [
     Comparison(name, (BASELINE,), 1.0, 1.0)

@@ -39,6 +39,10 @@ def _measure(request: dict[str, Any], device: torch.device, scratch: Path) -> di
             session.notes.add("Left out the case 'host': Triton is not installed.")
         elif case == "host":
             rows += host.measure(request["rounds"], other)
+        elif case == "trainer":
+            from longstride.bench import trainer
+
+            rows += trainer.measure(device, request["rounds"])
         else:
             rows += session.model(case) if case in SHAPES else getattr(session, case)()
     return {"rows": rows, "notes": sorted(session.notes)}

@@ -102,6 +102,10 @@ def read(
         else:
             group.pop("param_names", None)
         group |= {hint: ours[hint] for hint in options.HINTS if hint in ours}
+        # Distributed checkpoints turn tuples into lists, which a CUDA graph could not follow.
+        group |= {
+            name: value for name, value in plain_options(rule, group).items() if type(group[name]) is list
+        }
         # A number, since torch's groups may share one tensor. A live tensor is kept, and filled with it.
         group["lr"] = float(group["lr"])
         if "lr_scale" in group:

@@ -26,7 +26,10 @@ def checkpoint_activations(model: Any) -> None:
     """Have the backward pass compute each block's activations again. The model's state keeps its names."""
     if getattr(model, "supports_gradient_checkpointing", False):
         # A model of transformers must know of it, or it would add to its cache of keys and values twice.
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        enable = (
+            getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        )
+        enable({"use_reentrant": False})
         return
     # A single layer has no activations inside it.
     blocks = [block for block in dict.fromkeys(blocks_of(model)) if any(True for _ in block.children())]

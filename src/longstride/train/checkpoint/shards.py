@@ -135,9 +135,13 @@ def _first_cause() -> Iterator[None]:
 class _Reader(dcp.FileSystemReader):
     """The folder's index is a pickle, and torch's own reader would run any code in it."""
 
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        with (folder / _INDEX).open("rb") as file:
+            self._index = _IndexUnpickler(file).load()
+
     def read_metadata(self, *arguments: Any, **options: Any) -> Any:
-        with Path(self.path, _INDEX).open("rb") as file:
-            return _IndexUnpickler(file).load()
+        return self._index
 
 
 class _IndexUnpickler(pickle.Unpickler):

@@ -42,11 +42,15 @@ class ByteImages:
     def with_tensors(self, images: Tensor, labels: Tensor, mean: Tensor, std: Tensor) -> "ByteImages":
         return replace(self, images=images, labels=labels, mean=mean, std=std)
 
+    @property
+    def limits(self) -> list[int]:
+        """How many choices there are of the crop's top and left, the flip, and the hole's top and left."""
+        height, width = self.images.shape[2:]
+        return [2 * _PADDING + 1, 2 * _PADDING + 1, 2, height - _CUTOUT + 1, width - _CUTOUT + 1]
+
     def draw(self, generator: np.random.RandomState, count: int) -> np.ndarray:
         """The random choices for `count` examples, as the rows that `batch` takes."""
-        height, width = self.images.shape[2:]
-        limits = [2 * _PADDING + 1, 2 * _PADDING + 1, 2, height - _CUTOUT + 1, width - _CUTOUT + 1]
-        return np.stack([generator.randint(limit, size=count, dtype=np.int64) for limit in limits])
+        return np.stack([generator.randint(limit, size=count, dtype=np.int64) for limit in self.limits])
 
     def batch(self, indices: Tensor, choices: Tensor) -> tuple[Tensor, Tensor]:
         images, labels = self.images.index_select(0, indices), self.labels.index_select(0, indices)

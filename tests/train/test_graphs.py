@@ -1,0 +1,234 @@
+"""Updates that are replayed: from real CUDA graphs with a GPU, and from `recorder` without one."""
+
+import warnings
+
+import pytest
+import torch
+
+from longstride.train import host, loop
+from longstride.train.distributed.cluster import Cluster
+from longstride.train.errors import Diverged, TrainingError
+from longstride.train.graphs import cuda, replayer
+from longstride.train.graphs.safety import wants_graphs
+from longstride.train.recipe.file import validate
+from tests.support import HAS_GPU, device_of
+from tests.train import files, recorder
+from tests.train.helpers import (
+    OWN,
+    assert_same_weights,
+    logged,
+    random_table,
+    result,
+    run,
+    run_on_ranks,
+    seen_by_rank,
+    table,
+)
+
+# cuDNN need not round alike twice.
+TOLERANCE = 1e-3 if HAS_GPU else 0.0
+needs_recorder = pytest.mark.skipif(HAS_GPU, reason="is about the recorder's counts or the CPU")
+
+
+@pytest.fixture(params=["triton"])
+def on_device(request, monkeypatch):
+    """Makes a recipe run on a GPU, or on the recorder's stand-in for one."""
+    if not HAS_GPU:
+        recorder.install(monkeypatch)
+
+    def adapted(recipe, **changes):
+        optimizer = recipe["optimizer"] | {"backend": request.param}
+        return (
+            {"precision": "float32"}
+            | recipe
+            | {"device": device_of("triton"), "optimizer": optimizer}
+            | changes
+        )
+
+    return adapted
+
+
+def assert_same_run(first, second):
+    assert_same_weights(first, second, TOLERANCE)
+    for key in ("batch_loss", "lr", "loss"):
+        assert logged(first, key) == pytest.approx(logged(second, key), rel=TOLERANCE, abs=0)
+
+
+def everything(**changes):
+    """Dropout, batch norm, accumulation, a clip, a schedule, an average, a short last batch and a growing one."""
+    recipe = random_table(loss={"name": "cross-entropy"}, batch_size=[[0, 12], ["3 epochs", 20]], epochs=6)
+    recipe["optimizer"] = recipe["optimizer"] | {"max_grad_norm": 0.5}
+    return recipe | {"log_every": 3, "mixup": 0.4} | changes
+
+
+def test_a_replayed_run_and_its_resumption_equal_the_eager_one(tmp_path, on_device, monkeypatch):
+    monkeypatch.setattr(replayer, "_REPLAYS_OF_A_STEP", 7)
+    assert not run(tmp_path / "eager", on_device(everything(), cuda_graphs=False))["cuda_graphs"]
+    assert run(tmp_path / "replayed", on_device(everything(), cuda_graphs=True))["cuda_graphs"]
+    assert_same_run(tmp_path / "replayed", tmp_path / "eager")
+    if not HAS_GPU:
+        # Passes of 6 in 12, 4 in 8, 5 in 20 and 4 in 4; and the step, which is captured anew twice.
+        # Of 21 steps, 5 are eager. Of 51 passes, those of the first 3 updates and the first of 3 kinds are.
+        assert recorder.Pool.counts == {"captures": 4 + 3, "replays": 16 + 42}
+    for max_steps in (9, None):
+        run(tmp_path / "resumed", on_device(everything(), cuda_graphs=True, max_steps=max_steps))
+    assert_same_weights(tmp_path / "resumed", tmp_path / "eager", TOLERANCE)
+
+
+def test_replays_skip_what_overflows_in_float16_as_eager_updates_do(tmp_path, on_device):
+    # The gradients are so large that the scale must fall for longer than the warm-up lasts.
+    loss = {"name": f"{OWN}:absolute_error", "scale": 200.0}
+    recipe = table(data={"name": f"{OWN}:regression"}, model={"name": f"{OWN}:net", "outputs": 1}, loss=loss)
+    for name in (False, True):
+        run(tmp_path / str(name), on_device(recipe, precision="float16", cuda_graphs=name))
+    assert (
+        5
+        <= result(tmp_path / "True")["skipped_updates"]
+        == result(tmp_path / "False")["skipped_updates"]
+        < 11
+    )
+    assert_same_run(tmp_path / "True", tmp_path / "False")
+
+
+def test_auto_replays_a_model_that_we_know_on_augmented_images(tmp_path, on_device):
+    data = {"name": "cifar10", "path": str(files.cifar10(tmp_path))}
+    recipe = table(data=data, model={"name": "resnet9", "width": 1}, batch_size=25, cutmix=1.0)
+    recipe["optimizer"] = {"name": "sgd", "lr": 0.1}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Updates run without")
+        assert run(tmp_path / "auto", on_device(recipe))["cuda_graphs"]
+    run(tmp_path / "eager", on_device(recipe, cuda_graphs=False))
+    assert_same_run(tmp_path / "auto", tmp_path / "eager")
+
+
+def test_a_compiled_pass_is_replayed(tmp_path, on_device):
+    recipe = table(compile=True, epochs=2, last_batch="drop")
+    with torch.compiler.set_stance(force_backend=None if HAS_GPU else "aot_eager"):
+        for name in (False, True):
+            run(tmp_path / str(name), on_device(recipe, cuda_graphs=name))
+    assert result(tmp_path / "True")["cuda_graphs"]
+    assert_same_run(tmp_path / "True", tmp_path / "False")
+
+
+@pytest.mark.parametrize(
+    ("quirk", "reason"),
+    [
+        ("item", "the forward or backward pass waits for the device"),
+        ("numpy", "draws random numbers on the host"),
+        ("python", "draws random numbers on the host"),
+        ("counter", r"assigns to model\.calls"),
+        ("buffer", r"assigns to model\.level"),
+        ("unused", "unused gets no gradient"),
+        ("hidden", "a replay and an eager pass disagree"),
+    ],
+)
+def test_true_refuses_a_model_that_a_graph_would_freeze(tmp_path, on_device, quirk, reason):
+    with pytest.raises(TrainingError, match=f"cuda_graphs = true, but .*{reason}"):
+        run(
+            tmp_path,
+            on_device(
+                table(model={"name": f"{OWN}:Quirky", "quirk": quirk}, batch_size=10), cuda_graphs=True
+            ),
+        )
+    assert recorder.Pool.counts["captures"] == (quirk == "hidden" and not HAS_GPU)
+
+
+def test_a_draw_from_torchs_own_host_generator_is_noticed():
+    before = host.generator_states()
+    assert host.generator_states() == before
+    torch.rand(1)
+    assert host.generator_states() != before
+
+
+def test_auto_says_once_why_it_runs_eagerly_and_then_equals_an_eager_run(tmp_path, on_device, monkeypatch):
+    recipe = table(model={"name": "mlp", "num_classes": 3, "hidden": [4]}, batch_size=10, max_steps=6)
+    run(tmp_path / "eager", on_device(recipe, cuda_graphs=False))
+    full = lambda work, device: cuda.Observed(bool(work()), 2**30, 2**30)  # noqa: E731
+    for name, (patched, value) in {
+        "they need 2.0 GiB": ((cuda, "observe"), full),
+        "a replay and an eager pass disagree": ((cuda.Pool, "capture"), lambda pool, work: lambda: None),
+    }.items():
+        with monkeypatch.context() as patch, pytest.warns(UserWarning, match=f"because {name}") as said:
+            patch.setattr(*patched, value)
+            assert not run(tmp_path / name, on_device(recipe))["cuda_graphs"]
+        assert sum("CUDA graphs" in str(each.message) for each in said) == 1
+        assert_same_run(tmp_path / name, tmp_path / "eager")
+    with pytest.warns(UserWarning, match=f"the model {OWN}:net decides in Python. Set cuda_graphs = true"):
+        assert not run(tmp_path / "own", on_device(table(max_steps=4)))["cuda_graphs"]
+
+
+@pytest.mark.parametrize("key", ["noise_scale", "activation_checkpointing"])
+def test_true_refuses_what_the_recipe_rules_out_before_anything_is_written(tmp_path, on_device, key):
+    with pytest.raises(TrainingError, match=f"because {key}"):
+        run(tmp_path / "out", on_device(table(micro_batch_size=6, **{key: True}), cuda_graphs=True))
+    assert not (tmp_path / "out").exists()
+
+
+def test_true_is_refused_on_the_cpu_and_auto_says_nothing(tmp_path):
+    with pytest.raises(TrainingError, match="because the device is cpu"):
+        run(tmp_path / "out", table(cuda_graphs=True))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Updates run without")
+        assert not run(tmp_path / "out", table(max_steps=1))["cuda_graphs"]
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_an_update_that_logs_nothing_reads_nothing_to_the_host(tmp_path, on_device, monkeypatch, graphs):
+    recipe = table(model={"name": f"{OWN}:net", "batch_norm": True}, weight_average=0.9, micro_batch_size=6)
+    recipe |= {
+        "batch_size": 10,
+        "log_every": 100,
+        "eval_every": "none",
+        "checkpoint_every": "none",
+        "mixup": 1.0,
+    }
+    reads, update = {}, loop.update
+    with recorder.Reads().watching() as seen:
+        # This also counts what the loop reads between one update and the next.
+        monkeypatch.setattr(
+            loop, "update", lambda *given: reads.update({given[2]: len(seen)}) or update(*given)
+        )
+        run(tmp_path, on_device(recipe, precision="float16", cuda_graphs=graphs))
+    assert reads[0] < reads[1]  # The first update is logged.
+    assert reads[4 if graphs else 1] == reads[10]
+
+
+def test_a_replayed_loss_that_is_not_finite_is_found_later_and_never_saved(tmp_path, on_device):
+    recipe = table(data={"name": f"{OWN}:regression"}, model={"name": f"{OWN}:net", "outputs": 1}, loss="mse")
+    recipe |= {"optimizer": {"name": "sgd", "lr": 300.0}, "schedule": "constant", "eval_every": "none"}
+    with pytest.raises(Diverged, match=r"The loss is inf at update [5-9]") as eagerly:
+        run(tmp_path / "eager", on_device(recipe, cuda_graphs=False))
+    with pytest.raises(Diverged) as replayed:
+        run(tmp_path / "out", on_device(recipe, cuda_graphs=True, log_every=100, checkpoint_every="none"))
+    assert str(replayed.value) == str(eagerly.value)
+    assert not (tmp_path / "out" / "checkpoints").exists()
+
+
+@needs_recorder
+def test_two_ranks_under_ddp_replay_their_reductions(tmp_path, on_device):
+    # The ranks' pieces differ in size, and rank 1 has a filler in the last batch.
+    recipe = everything(batch_size=13, micro_batch_size=4, epochs=6, recorder=True, mixup=None)
+    recipe |= {"data": {"name": f"{OWN}:points", "train": 27}, "epochs": 7, "log_every": 7}
+    recipe["model"] = recipe["model"] | {"batch_norm": False}
+    normed = recipe | {
+        "data": {"name": f"{OWN}:points", "train": 26},
+        "model": everything()["model"],
+        "epochs": 8,
+    }
+    jobs = [
+        (f"{name}-{graphs}", on_device(each, cuda_graphs=graphs))
+        for name, each in {"filler": recipe, "normed": normed}.items()
+        for graphs in (False, True)
+    ]
+    jobs.append(("fsdp", on_device(recipe, cuda_graphs=True, strategy="fsdp")))
+    run_on_ranks(2, tmp_path, jobs)
+    for name in ("filler", "normed"):
+        assert result(tmp_path / f"{name}-True")["cuda_graphs"]
+        assert_same_run(tmp_path / f"{name}-True", tmp_path / f"{name}-False")
+    assert "because FSDP2" in seen_by_rank(tmp_path, "fsdp", 1)["error"]
+
+
+def test_auto_leaves_ddp_alone(on_device):
+    recipe, cluster = validate(table(model={"name": "mlp"}), ""), Cluster(torch.device("cuda"), 0, 2)
+    with pytest.warns(UserWarning, match="have not been run under DDP"):
+        assert not wants_graphs(recipe, cluster)
