@@ -80,9 +80,10 @@ def finished(results):
     return results
 
 
-class Pool:
-    counts = Counter()
+counts = Counter()
 
+
+class Pool:
     def __init__(self, device):
         self.is_open = True
 
@@ -98,12 +99,12 @@ class Pool:
         for storage, before in graph.memory_before.values():
             storage.copy_(before)
         torch.set_rng_state(seed)
-        self.counts["captures"] += 1
+        counts["captures"] += 1
 
         @torch.no_grad()
         def replay():
             assert self.is_open
-            self.counts["replays"] += 1
+            counts["replays"] += 1
             for each in graph.work:
                 each()
 
@@ -120,7 +121,7 @@ def observe(work, device):
 
 
 def install(patch):
-    """Return the counts of captures and replays from now on."""
+    """From now on, `counts` has the numbers of captures and replays."""
     launch, states = kernels.Launch.__call__, host.generator_states
 
     def unseen_launch(*arguments):
@@ -134,5 +135,4 @@ def install(patch):
     # torch's generator on the CPU plays the device's, so only NumPy's and Python's count as the host's.
     patch.setattr(cuda, "generator", lambda device: torch.default_generator)
     patch.setattr(host, "generator_states", lambda: states()[1:])
-    Pool.counts.clear()
-    return Pool.counts
+    counts.clear()

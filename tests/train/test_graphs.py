@@ -69,7 +69,7 @@ def test_a_replayed_run_and_its_resumption_equal_the_eager_one(tmp_path, on_devi
     if not HAS_GPU:
         # Passes of 6 in 12, 4 in 8, 5 in 20 and 4 in 4; and the step, which is captured anew twice.
         # Of 21 steps, 5 are eager. Of 51 passes, those of the first 3 updates and the first of 3 kinds are.
-        assert recorder.Pool.counts == {"captures": 4 + 3, "replays": 16 + 42}
+        assert recorder.counts == {"captures": 4 + 3, "replays": 16 + 42}
     for max_steps in (9, None):
         run(tmp_path / "resumed", on_device(everything(), cuda_graphs=True, max_steps=max_steps))
     assert_same_weights(tmp_path / "resumed", tmp_path / "eager", TOLERANCE)
@@ -130,7 +130,7 @@ def test_true_refuses_a_model_that_a_graph_would_freeze(tmp_path, on_device, qui
                 table(model={"name": f"{OWN}:Quirky", "quirk": quirk}, batch_size=10), cuda_graphs=True
             ),
         )
-    assert recorder.Pool.counts["captures"] == (quirk == "hidden" and not HAS_GPU)
+    assert recorder.counts["captures"] == (quirk == "hidden" and not HAS_GPU)
 
 
 def test_a_draw_from_torchs_own_host_generator_is_noticed():
@@ -148,9 +148,10 @@ def test_auto_says_once_why_it_runs_eagerly_and_then_equals_an_eager_run(tmp_pat
         "they need 2.0 GiB": ((cuda, "observe"), full),
         "a replay and an eager pass disagree": ((cuda.Pool, "capture"), lambda pool, work: lambda: None),
     }.items():
-        with monkeypatch.context() as patch, pytest.warns(UserWarning, match=f"because {name}") as said:
+        with monkeypatch.context() as patch:
             patch.setattr(*patched, value)
-            assert not run(tmp_path / name, on_device(recipe))["cuda_graphs"]
+            with pytest.warns(UserWarning, match=f"because {name}") as said:
+                assert not run(tmp_path / name, on_device(recipe))["cuda_graphs"]
         assert sum("CUDA graphs" in str(each.message) for each in said) == 1
         assert_same_run(tmp_path / name, tmp_path / "eager")
     with pytest.warns(UserWarning, match=f"the model {OWN}:net decides in Python. Set cuda_graphs = true"):
