@@ -16,8 +16,8 @@ import torch
 
 from longstride.train.data import load_data
 from longstride.train.main import train
-from longstride.train.recipe import DataTable
-from longstride.train.recipe_file import validate
+from longstride.train.recipe.file import validate
+from longstride.train.recipe.keys import DataTable
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -167,5 +167,5 @@ def run_on_ranks(ranks, folder, jobs):
 
 
 def seen_by_rank(folder, name, rank):
-    """What one rank saw of a job: its `error`, its gradient `reductions` and a `digest` of its weights."""
+    """What one rank saw of a job: such as its `error`, its `warnings` and a `digest` of its weights."""
     return json.loads((folder / f"{name}.rank{rank}.json").read_text())

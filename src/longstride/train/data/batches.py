@@ -1,0 +1,109 @@
+"""The order of the data, its split over ranks and micro-batches, and the seeds that go with it.
+
+All of these are functions of the recipe's seed and the update's number. That is why a run gives the
+same batches at any world size, and why resuming needs no saved generator.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from longstride.train.recipe.units import Timeline
+
+
+class Piece(NamedTuple):
+    """One rank's part of one forward pass."""
+
+    indices: np.ndarray
+    epoch: int
+    examples: int
+    """How many of `indices` count: all, or none in a filler, which only keeps a rank in step."""
+    batch_size: int
+    """The size of the global batch that this is a part of."""
+    position: int
+    """Where in that batch it starts."""
+    first: bool
+    last: bool
+    """Whether the pass is the first, and the last, of its batch."""
+    pass_size: int
+    """The examples in this pass on all the ranks together."""
+    partners: int = 0
+    """How many of `indices`, at their end, are only there to be mixed into the others."""
+
+
+class MicroBatch(NamedTuple):
+    inputs: Any
+    targets: Any
+    piece: Piece
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """Cuts a global batch into near-equal pieces, the same number for every rank."""
+
+    rank: int
+    world_size: int
+    micro_batch_size: int
+    empty_fillers: bool = False
+    """Synchronised batch norm would count a filler's examples, so there it has none."""
+
+    def passes(self, batch_size: int) -> int:
+        return math.ceil(batch_size / (self.world_size * self.micro_batch_size))
+
+    def split(self, batch: np.ndarray, epoch: int) -> Iterator[Piece]:
+        passes = self.passes(len(batch))
+        size, larger = divmod(len(batch), passes * self.world_size)
+        for turn in range(passes):
+            number = turn * self.world_size + self.rank
+            start, length = number * size + min(number, larger), size + (number < larger)
+            # Two examples, because batch norm refuses one.
+            filler = batch[[] if self.empty_fillers else [0, 0]]
+            indices = batch[start : start + length] if length else filler
+            pass_size = size * self.world_size + min(max(larger - turn * self.world_size, 0), self.world_size)
+            yield Piece(indices, epoch, length, len(batch), start, turn == 0, turn == passes - 1, pass_size)
+
+
+def training_pieces(splitter: Splitter, timeline: Timeline, seed: int, steps: range) -> Iterator[Piece]:
+    """Yield this rank's pieces for the given updates."""
+    for epoch, places in groupby(map(timeline.place, steps), key=lambda place: place.epoch):
+        order = epoch_order(seed, epoch, timeline.count_examples())
+        for _, start, size in places:
+            yield from splitter.split(order[start : start + size], epoch)
+
+
+def epoch_order(seed: int, epoch: int, examples: int) -> np.ndarray:
+    # numpy promises that RandomState's stream never changes, so old checkpoints keep their order.
+    return np.random.RandomState([seed, epoch]).permutation(examples)
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little")
+
+
+def epoch_generator(purpose: str, seed: int, epoch: int) -> np.random.RandomState:
+    """For choices that are drawn for all of an epoch's examples at once."""
+    return np.random.RandomState([derive_seed(purpose), seed, epoch])
+
+
+def map_tensors(function: Any, value: Any) -> Any:
+    """Apply `function` to each tensor in nested lists, tuples and dicts."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [map_tensors(function, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(found.append, value)
+    return found
