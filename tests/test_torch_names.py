@@ -53,3 +53,31 @@ def test_no_other_module_reaches_into_torch():
     sources = [path for path in Path(ls.__file__).parent.rglob("*.py") if path.name != "_torch.py"]
     assert len(sources) > 20
     assert [path.name for path in sources if re.search(r"\btorch(\.\w+)*\._[A-Za-z]", path.read_text())] == []
+
+
+def test_the_operations_on_lists_are_those_on_each_tensor():
+    ones, threes = [torch.ones(2), torch.ones(())], [torch.full((2,), 3.0), torch.tensor(3.0)]
+    assert [each.sum() for each in _torch.add_all(ones, threes)] == [8, 4]
+    _torch.lerp_all(ones, threes, 0.25)
+    _torch.lerp_all(ones, threes, [torch.tensor(0.5)] * 2)
+    _torch.copy_all(threes, ones)
+    assert [each.sum() for each in threes] == [4.5, 2.25]
+
+
+def test_the_compiler_takes_as_many_variants_as_it_is_allowed():
+    graphs, limit = [], torch._dynamo.config.recompile_limit
+    with torch._dynamo.config.patch(recompile_limit=limit):
+        _torch.allow_compilations(limit + 2)
+        double = torch.compile(
+            lambda x: x * 2, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False
+        )
+        for size in range(limit + 2):
+            double(torch.ones(size + 1))
+    assert len(graphs) == limit + 2
+
+
+def test_the_compilers_failure_is_told_from_that_of_the_code():
+    with pytest.raises(Exception, match="ZeroDivisionError") as failure:
+        torch.compile(lambda x: x + 1, backend=lambda *_: 1 / 0)(torch.ones(1))
+    assert _torch.is_from_compiler(failure.value)
+    assert not _torch.is_from_compiler(RuntimeError())

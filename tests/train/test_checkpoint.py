@@ -281,3 +281,11 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
     train(load_recipe(saved / "recipe.toml"), tmp_path, show_progress=False)
     assert min(logged(tmp_path, "batch_loss")) == 6
     torch.testing.assert_close(weights(tmp_path), weights(saved), rtol=0, atol=1e-4)
+
+
+def test_a_checkpoint_of_format_2_resumes_in_one_process(tmp_path):
+    saved = FIXTURES / "format-2"
+    shutil.copytree(saved / "checkpoints", tmp_path / "checkpoints")
+    train(load_recipe(saved / "recipe.toml"), tmp_path, show_progress=False)
+    assert min(logged(tmp_path, "batch_loss")) == 6
+    torch.testing.assert_close(weights(tmp_path), weights(saved), rtol=0, atol=1e-4)
