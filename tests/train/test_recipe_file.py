@@ -184,8 +184,8 @@ def test_a_resolved_recipe_of_a_release_keeps_every_value(path):
 
 
 def test_a_key_that_is_like_no_other_gets_no_suggestion(load):
-    with pytest.raises(TrainingError, match="Unknown recipe key 'compile'") as error:
-        load("compile = true\n" + TEXT)
+    with pytest.raises(TrainingError, match="Unknown recipe key 'wandb'") as error:
+        load("wandb = true\n" + TEXT)
     assert "Did you mean" not in str(error.value)
 
 

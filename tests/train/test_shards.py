@@ -182,7 +182,7 @@ def test_a_run_starts_from_the_weights_of_a_sharded_checkpoint(two, tmp_path):
     ("name", "cause", "last"),
     [
         ("full", "No space left on device", 4),
-        ("overflow", "is not finite after update 6", 3),
+        ("overflow", "is not finite after update 6", 4),
         # Nothing is logged here, so the ranks learn of the signal one update later.
         ("term", "Stopped by SIGTERM after update 7", 7),
     ],

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from longstride.train.data.normalization import Normalization
 
@@ -26,7 +25,7 @@ class ByteImages:
     @classmethod
     def normalized_by(cls, images: Tensor, labels: Tensor, by: Normalization) -> "ByteImages":
         mean, std = torch.tensor(by, dtype=torch.float32).view(2, -1, 1, 1)
-        return cls(images, labels, mean, std)
+        return cls(images.contiguous(), labels, mean, std)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -53,30 +52,33 @@ class ByteImages:
         return np.stack([generator.randint(limit, size=count, dtype=np.int64) for limit in self.limits])
 
     def batch(self, indices: Tensor, choices: Tensor) -> tuple[Tensor, Tensor]:
-        images, labels = self.images.index_select(0, indices), self.labels.index_select(0, indices)
+        labels = self.labels.index_select(0, indices)
         if not self.augment:
-            return self._normalized(images), labels
-        top, left, flips, hole_top, hole_left = choices
-        count, _, height, width = images.shape
+            return self._normalized(self.images.index_select(0, indices)), labels
+        top, left, flips, hole_top, hole_left = choices[:, :, None]
+        _, channels, height, width = self.images.shape
+        channel, down, across = (torch.arange(end, device=labels.device) for end in (channels, height, width))
 
-        def up_to(end: int) -> Tensor:
-            return torch.arange(end, device=images.device)
+        # No padded image is made. One gather takes each crop's rows, and another the pixels of those rows.
+        rows = _mirrored(top - _PADDING + down, height)
+        rows = (indices[:, None, None] * channels + channel[:, None]) * height + rows[:, None]
+        images = self.images.view(-1, width).index_select(0, rows.flatten()).view(*rows.shape, width)
+        columns = _mirrored(left - _PADDING + torch.where(flips != 0, width - 1 - across, across), width)
+        images = images.gather(3, columns[:, None, None].expand_as(images))
 
-        def in_hole(start: Tensor, length: int) -> Tensor:
-            offsets = up_to(length) - start[:, None]
-            return (offsets >= 0) & (offsets < _CUTOUT)
+        def outside(offsets: Tensor) -> Tensor:
+            return ((offsets < 0) | (offsets >= _CUTOUT)).float()
 
-        # Every possible crop is a view, so that one gather cuts out all the examples' crops.
-        crops = (
-            functional.pad(images, [_PADDING] * 4, mode="reflect").unfold(2, height, 1).unfold(3, width, 1)
-        )
-        images = crops[up_to(count), :, top, left]
-        images = torch.where(flips.bool().view(-1, 1, 1, 1), images.flip(-1), images)
-        holes = in_hole(hole_top, height)[:, None, :, None] & in_hole(hole_left, width)[:, None, None, :]
-        return self._normalized(images).masked_fill_(holes, 0), labels
+        kept = outside(down - hole_top)[:, None, :, None].maximum(outside(across - hole_left)[:, None, None])
+        return self._normalized(images).mul_(kept), labels
 
     def _normalized(self, images: Tensor) -> Tensor:
         return images.to(torch.float32).div_(255).sub_(self.mean).div_(self.std)
 
     def _contents(self, most: int) -> tuple[Tensor, Tensor]:
         return self.images, self.labels
+
+
+def _mirrored(places: Tensor, length: int) -> Tensor:
+    """Places before the first or after the last pixel, reflected back into the image."""
+    return length - 1 - (length - 1 - places.abs()).abs()
