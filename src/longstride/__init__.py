@@ -11,7 +11,9 @@ from longstride.optim.adam import Adam, AdamW
 from longstride.optim.groups import param_groups
 from longstride.optim.lamb import LAMB
 from longstride.optim.lars import LARC, LARS
+from longstride.optim.muon import Muon
 from longstride.optim.rmsprop import RMSprop
+from longstride.optim.routing import muon_groups
 from longstride.optim.sgd import SGD
 from longstride.scheduler import Scheduler
 
@@ -24,10 +26,12 @@ __all__ = [
     "SGD",
     "Adam",
     "AdamW",
+    "Muon",
     "NoiseScale",
     "RMSprop",
     "Scheduler",
     "mlperf",
+    "muon_groups",
     "ops",
     "param_groups",
     "schedules",

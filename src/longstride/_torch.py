@@ -83,6 +83,16 @@ def add_all(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_add(tensors, others))
 
 
+def cpu_prefers_bfloat16() -> bool:
+    """Whether this processor multiplies bfloat16 matrices over twice as fast as float32 ones.
+
+    That takes Intel's AMX, or AVX-512's bfloat16 instructions on a processor of AMD's. Older releases of torch
+    cannot tell the maker.
+    """
+    may_be_amd = getattr(torch.cpu, "get_capabilities", dict)().get("sse4a", True)
+    return torch.cpu._is_amx_tile_supported() or (torch.cpu._is_avx512_bf16_supported() and may_be_amd)
+
+
 def stop_timing(ddp: torch.nn.parallel.DistributedDataParallel) -> None:
     """DDP times its first ten updates and then every hundredth, and waits for the device to do so. Keep the ten."""
     ddp._set_ddp_runtime_logging_sample_rate(2**31 - 1)

@@ -9,12 +9,13 @@ import re
 import sys
 from types import SimpleNamespace
 
+import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 import longstride as ls
-from longstride.backends.triton import FusedBucket, kernels
+from longstride.backends.triton import FusedBucket, kernels, symmetric
 from longstride.step import plan_cache
 from tests.support import RECIPES, build, run, tensors
 
@@ -36,7 +37,7 @@ def driver_for(capability):
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
         launcher_cls=launcher,
         utils=SimpleNamespace(
-            get_device_properties=lambda device: {"max_shared_mem": 1 << 16},
+            get_device_properties=lambda device: {"max_shared_mem": 160 << 10},
             load_binary=lambda *_: (1, object(), 0, 0, 1024),
             unload_module=lambda module: None,
         ),
@@ -50,6 +51,20 @@ def launch_both_ways(launch, *first):
     kernel = launch.kernel[(launch._programs,)](*first, *launch._arguments, **kernels.OPTIONS)
     assert launches[-2] == launches[-1], launch.kernel
     compiled[kernel.hash] = launch.kernel, kernel
+
+
+class Noted:
+    """Notes the binaries of a kernel that is launched through Triton each time."""
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        def launch(*arguments, **options):
+            binary = self.kernel[grid](*arguments, **options)
+            compiled[binary.hash] = self.kernel, binary
+
+        return launch
 
 
 def take_steps():
@@ -77,6 +92,13 @@ def take_steps():
     (workspace,) = optimizer._stepper.last.tensors.plan.workspaces
     workspace.control.follow(workspace.buffers.control.clone())
 
+    options = {"ns_dtype": "bfloat16", "cautious_decay": True, "momentum_form": "debiased"}
+    run(ls.Muon(tensors([(5, 7)]), **options, backend="triton"), 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(symmetric, "triangle", Noted(symmetric.triangle))
+        for shape in [(256, 512), (512, 256), (130, 301)]:
+            run(ls.Muon(tensors([shape]), backend="triton"), 1)
+
     weights, ones = tensors(), torch.ones(3)
     halves = [weight.detach().bfloat16() for weight in weights]
     ls.ops.multi_lars(ones, ones, ones, ones, backend="triton")
@@ -96,6 +118,7 @@ def describe(kernel, binary):
         "wide_stores": len(re.findall("st" + wide, ptx)),
         "source_loads": len(re.findall(r"load\(\w+_wide", kernel.src)),
         "source_stores": len(re.findall(r"store\(\w+_wide", kernel.src)),
+        "tensor_cores": "mma" in ptx,
         "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
     }
 

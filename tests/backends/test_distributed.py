@@ -17,6 +17,8 @@ ANY_WORLD = [
     "state_is_sharded_like_its_parameter_and_a_rank_with_only_empty_shards_keeps_count",
     "the_ops_chain_on_shards_equals_lars",
     "zero_redundancy_equals_one_process_and_resumes_and_refuses_a_global_clip",
+    "muon_under_fsdp2_equals_one_process",
+    "muon_replicas_share_any_number_of_matrices_and_stay_bit_identical",
 ]
 CHECKS = {
     2: [
@@ -28,11 +30,17 @@ CHECKS = {
         "flattened_shards_are_refused",
         "the_noise_scale_under_ddp_is_that_of_linear_regression_and_is_refused_under_fsdp2",
         "saves_a_checkpoint_in_mid_warm_up",
+        "muon_saves_a_checkpoint",
+        "muon_skips_on_every_rank_and_leaves_idle_matrices_alone",
+        "muon_is_timed_on_ranks",
     ],
-    3: [*ANY_WORLD, "resumes_that_checkpoint_at_another_world_size"],
+    3: [*ANY_WORLD, "resumes_that_checkpoint_at_another_world_size", "muon_resumes_at_another_world_size"],
     4: [
         "every_placement_in_one_group_takes_one_all_reduce_and_one_for_the_clip",
         "hybrid_sharding_equals_one_process",
+        "muon_under_fsdp2_equals_one_process",
+        "muon_takes_every_placement_with_balanced_work_and_two_exchanges",
+        "muon_under_fsdp2_with_tensor_parallelism_equals_one_process",
     ],
 }
 

@@ -204,13 +204,14 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_with_128_bit_accesses_and_no_
     )
     assert done.returncode == 0, done.stderr
     compiled = json.loads(done.stdout)
-    names = {"tick", "count_steps", "add_up", "grad_squares", "before", "after"}
+    names = {"tick", "count_steps", "add_up", "grad_squares", "before", "after", "triangle"}
     assert {(kernel["name"], kernel["capability"]) for kernel in compiled} == {
         (n, c) for n in names for c in (80, 90)
     }
     for kernel in compiled:
         assert kernel["binary_bytes"] > 0
         assert kernel["atomics"] == 0
+        assert kernel["tensor_cores"] == (kernel["name"] == "triangle")
         assert (
             kernel["wide_loads"]
             >= kernel["source_loads"]

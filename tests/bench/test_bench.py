@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import longstride as ls
-from longstride.bench import cases, models, report, targets, trainer
+from longstride.bench import cases, models, muon, report, targets, trainer
 from longstride.bench.contenders import CONTENDERS
 from longstride.train.distributed.cluster import Cluster
 from longstride.train.run import prepare
@@ -72,6 +72,13 @@ def test_the_trainer_is_timed_beside_a_bare_loop(monkeypatch):
     assert [row["case"] for row in rows] == ["training plain", "training augmented", "augmenting CIFAR-10"]
     for row in rows:
         assert row["ratio"] == pytest.approx(row["peer_examples_per_s"] / row["ours_examples_per_s"])
+
+
+def test_muon_is_timed_beside_both_peers_which_reach_our_weights(monkeypatch):
+    assert [len(shapes()) for shapes in muon.MATRICES["cpu"].values()] == [48, 53]
+    monkeypatch.setitem(muon.MATRICES, "cpu", {"two": lambda: [(32, 96), (48, 48)]})
+    rows = list(muon.alone(session := cases.Session(CPU, 1, compiled=False)))
+    assert ([row["against"] for row in rows], session.notes) == (["torch Muon", "timm Muon"], set())
 
 
 def test_every_job_for_a_gpu_is_a_recipe_that_can_be_built():

@@ -1,4 +1,4 @@
-"""Six steps of each framework's own optimizer, recorded by running it."""
+"""Six or ten steps of each framework's own optimizer, recorded by running it."""
 
 import pytest
 import torch
@@ -9,9 +9,9 @@ from tests.support import assert_near, device_of, every_backend, tolerance, trac
 CASES = trace_cases()
 
 
-def test_the_traces_cover_twenty_dialects():
-    assert len(CASES) == 125
-    assert len({(case["optimizer"], case["dialect"]) for case in CASES}) == 20
+def test_the_traces_cover_all_the_recorded_dialects():
+    assert len(CASES) == 128
+    assert len({(case["optimizer"], case["dialect"]) for case in CASES}) == 21
 
 
 @every_backend

@@ -75,6 +75,13 @@ def test_a_replayed_run_and_its_resumption_equal_the_eager_one(tmp_path, on_devi
     assert_same_weights(tmp_path / "resumed", tmp_path / "eager", TOLERANCE)
 
 
+def test_muon_replays_as_it_runs_eagerly(tmp_path, on_device):
+    recipe = table(optimizer={"name": "muon", "lr": 0.02, "second_moment": "row", "adamw": {"lr_scale": 0.1}})
+    for name in (False, True):
+        assert run(tmp_path / str(name), on_device(recipe, cuda_graphs=name))["cuda_graphs"] == name
+    assert_same_run(tmp_path / "True", tmp_path / "False")
+
+
 def test_replays_skip_what_overflows_in_float16_as_eager_updates_do(tmp_path, on_device):
     # The gradients are so large that the scale must fall for longer than the warm-up lasts.
     loss = {"name": f"{OWN}:absolute_error", "scale": 200.0}

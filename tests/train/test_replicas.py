@@ -22,7 +22,7 @@ from tests.train.helpers import (
 
 pytestmark = pytest.mark.xdist_group("replicas")
 
-KINDS = ("convolutions", "tied", "unused")
+KINDS = ("convolutions", "tied", "unused", "muon")
 STRATEGIES = ("ddp", "fsdp")
 every_kind = pytest.mark.parametrize("kind", KINDS)
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
@@ -57,6 +57,8 @@ def recipes(root):
         },
         "unused": {"model": {"name": f"{OWN}:Blocks"}, "find_unused_parameters": True},
     }
+    muon = {"name": "muon", "lr": 0.02, "ns_dtype": "float32", "second_moment": "row"}
+    changes["muon"] = changes["convolutions"] | {"optimizer": muon | {"adamw": {"lr": 1e-3, "eps": 0.01}}}
     return {kind: shared | changes[kind] for kind in KINDS}
 
 

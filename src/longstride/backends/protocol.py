@@ -1,7 +1,7 @@
 """What a back end provides: a `Bucket`, which runs a rule's stages over tensors that can share a kernel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -10,16 +10,36 @@ from torch import Tensor
 
 from longstride.backends.control import Buffers, Control
 from longstride.rule.maths import scalar_dtype
+from longstride.rule.matrices import SECOND_MOMENT
 from longstride.rule.stages import KernelSpec
 
 STEP = "step"
 """The name of a weight's step counter, in its state and among its entry's slots."""
+
+NOT_COLUMNS = (STEP, SECOND_MOMENT)
+"""The slots whose tensors have no element for each of the weight's."""
 
 SIZE, GROUP, FIRST_BLOCK, COUNTER, COLUMNS = range(5)
 """A row of a table: three numbers, the address of the step counter, then the address of each column."""
 
 IDLE = -1
 """Stands for every address of a weight that has no gradient in this step. Kernels pass over such a row."""
+
+
+SymmetricProduct = Callable[..., Tensor]
+"""`(left, right, added=None, alpha=1, beta=0) -> alpha·left·right + beta·added`, for each matrix of a stack.
+
+The result is known to be symmetric. Either `right` is `left.mT`, or both are contiguous and symmetric.
+"""
+
+
+def plain_product(
+    left: Tensor, right: Tensor, added: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0
+) -> Tensor:
+    """A `SymmetricProduct` that computes both triangles."""
+    if added is None:
+        return torch.bmm(left, right)
+    return torch.baddbmm(added, left, right, alpha=alpha, beta=beta)
 
 
 class Entry(NamedTuple):
@@ -43,7 +63,7 @@ class Entry(NamedTuple):
         return next(iter(self.slots.values()))
 
     def columns(self, tensors: Sequence[Any]) -> dict[str, Any]:
-        return {name: tensors[slot] for name, slot in self.slots.items() if name != STEP}
+        return {name: tensors[slot] for name, slot in self.slots.items() if name not in NOT_COLUMNS}
 
     def is_idle(self, tensors: Sequence[Any]) -> bool:
         return "grad" in self.slots and tensors[self.slots["grad"]] is None
@@ -56,6 +76,7 @@ class Bucket(ABC):
 
     Attributes:
         backend: The back end's name.
+        symmetric_product: One for float16 that is quicker than `plain_product`, if the back end has one.
         control: What makes the control vector on a device that has such a bucket.
         sums: For each entry, the sums that the last `before` found.
         table: One row for each entry, without the addresses. Empty if the bucket takes tensors in `bind`.
@@ -65,6 +86,7 @@ class Bucket(ABC):
 
     backend: ClassVar[str]
     control: ClassVar[type[Control]] = Control
+    symmetric_product: ClassVar[SymmetricProduct | None] = None
 
     @staticmethod
     def obstacle(device: torch.device, dtypes: Sequence[torch.dtype]) -> str | None:
@@ -74,6 +96,11 @@ class Bucket(ABC):
     @classmethod
     def fault(cls, spec: KernelSpec, coefficients: Sequence[float], device: torch.device) -> str | None:
         """Why this back end's kernels for `spec` should not be trusted on this machine, or None."""
+        return None
+
+    @staticmethod
+    def product_fault(device: torch.device) -> str | None:
+        """The same, for its `symmetric_product`."""
         return None
 
     def __init__(

@@ -22,8 +22,6 @@ from longstride.bench.targets import Comparison
 from longstride.bench.timing import Runner, Timing, interleave
 
 _CHECKED_STEPS = 2
-# torch's float32 norm, which timm uses, is itself off by a fraction of a percent on BERT's embedding.
-_DISAGREEMENT_ALLOWED = 0.02
 
 
 class Field:
@@ -53,7 +51,7 @@ class Field:
             _, expected = self._warm(contender.twin, contender.dtype)
             with torch.no_grad():
                 apart, moved = _distance(weights(), expected()), _distance(self._start, expected())
-            if not apart < _DISAGREEMENT_ALLOWED * moved:
+            if not apart < contender.tolerance * moved:
                 raise RuntimeError(
                     f"{name} ends {apart:.3g} away from our weights, which moved by {moved:.3g}."
                 )
@@ -99,7 +97,7 @@ class Session:
     def model(self, name: str) -> Iterator[Row]:
         field = Field(models.SHAPES[name](), self.device)
         for suite in targets.SUITES:
-            timings = self._race(field, ["copy", *_names(suite)])
+            timings = self.race(field, ["copy", *names_in(suite)])
             for row in compared(name, suite, timings, self.device):
                 for key, contender in (("gb_per_s", row["ours"]), ("copy_gb_per_s", "copy")):
                     moved = field.size * (CONTENDERS[contender].bytes_moved or 0)
@@ -119,14 +117,14 @@ class Session:
     def experts(self) -> Iterator[Row]:
         """As in a mixture of experts, another half of the weights has gradients at each step."""
         field = Field([(4096,)] * 400, self.device, idle_count=200)
-        runners = self._runners(field, _names([targets.EXPERTS]))
+        runners = self._runners(field, names_in([targets.EXPERTS]))
         timings = interleave(runners, self.device, 20 * self.rounds)
         yield from compared(
             "another half of 400 tensors at each step", [targets.EXPERTS], timings, self.device
         )
 
     def overhead(self) -> Iterator[Row]:
-        timings = self._race(Field([(64,)] * 2000, self.device), _names([targets.OVERHEAD]))
+        timings = self.race(Field([(64,)] * 2000, self.device), names_in([targets.OVERHEAD]))
         yield from compared("2,000 tensors of 64 elements", [targets.OVERHEAD], timings, self.device)
 
     def scaling(self) -> Iterator[Row]:
@@ -141,7 +139,7 @@ class Session:
     def training(self) -> Iterator[Row]:
         for case, build in (("LeNet", models.lenet), ("a small transformer", models.transformer)):
             runners = {}
-            for name in _names([targets.WHOLE_STEP]):
+            for name in names_in([targets.WHOLE_STEP]):
                 optimizer, backward = self._trainee(build, CONTENDERS[name].make)
                 runners[name] = Runner(partial(_both, backward, optimizer.step))
             timings = interleave(runners, self.device, 10 * self.rounds)
@@ -165,7 +163,7 @@ class Session:
     def share(self) -> Iterator[Row]:
         runners: dict[str, Runner] = {}
         rest = "forward and backward"
-        for name in _names([targets.SHARE_OF_STEP]):
+        for name in names_in([targets.SHARE_OF_STEP]):
             if trainee := self._attempt(name, partial(self._trainee, models.resnet50, CONTENDERS[name].make)):
                 optimizer, backward = trainee
                 runners |= {name: Runner(optimizer.step, backward), rest: Runner(backward)}
@@ -186,7 +184,7 @@ class Session:
         mesh = init_device_mesh(self.device.type, (dist.get_world_size(),))
         place = partial(distribute_tensor, device_mesh=mesh, placements=[Shard(0)], src_data_rank=None)
         field = Field(models.SHAPES[name](), self.device, place)
-        runners = self._runners(field, _names([targets.SHARDED]))
+        runners = self._runners(field, names_in([targets.SHARDED]))
         runners = {
             key: Runner(step, partial(_both, prepare, dist.barrier))
             for key, (step, prepare) in runners.items()
@@ -209,7 +207,7 @@ class Session:
 
         return optimizer, backward
 
-    def _race(self, field: Field, names: Sequence[str]) -> dict[str, Timing]:
+    def race(self, field: Field, names: Sequence[str]) -> dict[str, Timing]:
         return interleave(self._runners(field, names), self.device, self.rounds)
 
     def _runners(self, field: Field, names: Sequence[str]) -> dict[str, Runner]:
@@ -235,7 +233,7 @@ class Session:
             return None
 
 
-def _names(comparisons: Sequence[Comparison]) -> list[str]:
+def names_in(comparisons: Sequence[Comparison]) -> list[str]:
     return list(
         dict.fromkeys(name for comparison in comparisons for name in (comparison.ours, *comparison.peers))
     )

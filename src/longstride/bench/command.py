@@ -18,7 +18,18 @@ from longstride.bench import report
 from longstride.bench.models import SHAPES
 
 _MODELS = ["resnet50", "efficientnet-b0", "bert-base"]
-_OTHERS = ["host", "experts", "overhead", "scaling", "training", "noise", "share", "trainer", "first-step"]
+_OTHERS = [
+    "muon",
+    "host",
+    "experts",
+    "overhead",
+    "scaling",
+    "training",
+    "noise",
+    "share",
+    "trainer",
+    "first-step",
+]
 
 
 def bench(
@@ -48,7 +59,7 @@ def bench(
         str | None, typer.Option(metavar="cpu|cuda", help="By default the GPU, if any.")
     ] = None,
     nproc: Annotated[
-        int, typer.Option(metavar="N", min=1, help="Time LAMB on tensors sharded over N ranks.")
+        int, typer.Option(metavar="N", min=1, help="Time LAMB, or the case muon, over N ranks.")
     ] = 1,
     baseline: Annotated[
         Path | None,
@@ -104,7 +115,7 @@ def bench(
 
 def _check(cases: list[str], device: str, nproc: int, json_file: Path | None, plot: Path | None) -> None:
     """Refuse now what would otherwise fail after minutes of timing."""
-    known = [*SHAPES, *_OTHERS * (nproc == 1)]
+    known = [*SHAPES, *(_OTHERS if nproc == 1 else ["muon"])]
     for name in cases:
         if name not in known:
             raise ValueError(unknown("case", name, known))

@@ -22,6 +22,8 @@ class Contender(NamedTuple):
         bytes_moved: For ours, the least that a step must read and write for each parameter.
         dtype: That of its weights and gradients.
         compiles: Whether its first step runs a compiler, for up to minutes.
+        tolerance: How far from its twin's it may end, as a share of the way that they have moved. torch's float32
+            norm, which timm uses, is itself off by a fraction of a percent on BERT's embedding.
     """
 
     make: Maker
@@ -29,6 +31,7 @@ class Contender(NamedTuple):
     bytes_moved: int | None = None
     dtype: torch.dtype = torch.float32
     compiles: bool = False
+    tolerance: float = 0.02
 
 
 _SGD: dict[str, Any] = {"lr": 0.1, "momentum": 0.9, "weight_decay": 1e-4}
@@ -167,6 +170,12 @@ CONTENDERS: dict[str, Contender] = {
     **_timm("Lars", "Lars", _lars, **_LARS),
     **_timm("Lamb", "Lamb", _lamb, **_LAMB),
     **_timm("RMSpropTF", "RMSpropTF", _rmsprop_tf, **_RMSPROP),
+    "Muon": Contender(partial(ls.Muon, **_ADAM)),
+    # Their iteration in bfloat16 is off by 1 to 2%.
+    "torch Muon": Contender(_from("torch.optim", "Muon", **_ADAM), partial(ls.Muon, **_ADAM), tolerance=0.05),
+    "timm Muon": Contender(
+        _from("timm.optim", "Muon", **_ADAM), partial(ls.Muon, **_ADAM, dialect="timm"), tolerance=0.05
+    ),
     "apex FusedLAMB": Contender(
         _from("apex.optimizers", "FusedLAMB", **_ADAM), partial(ls.LAMB, **_ADAM, dialect="apex")
     ),

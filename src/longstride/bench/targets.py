@@ -78,6 +78,11 @@ NOISE_SCALE = Comparison("with NoiseScale", ("without",), 1.03)
 SHARE_OF_STEP = Comparison("LARS", _both_paths("timm Lars"))
 SHARDED = Comparison("LAMB", _both_paths("timm Lamb"), 1 / 5, 1 / 5)
 
+MUON = [Comparison("Muon", ("torch Muon",), 1.0, 1 / 8), Comparison("Muon", ("timm Muon",), 1.0)]
+MUON_ON_DEVICE = Comparison("Muon", ("torch Muon",), gpu=1 / 4)
+ONE_RANK = "Muon on one rank"
+MUON_ON_RANKS = [Comparison(name, (ONE_RANK,), 1 / 1.6) for name in ("Muon, sharded", "Muon, replicated")]
+
 COMMAND, EAGER_LOOP, GRAPH_LOOP = "longstride train", "a bare eager loop", "a bare graph loop"
 TRAINER = [Comparison(COMMAND, (EAGER_LOOP,), 1.1), Comparison(COMMAND, (GRAPH_LOOP,), gpu=1 / 0.85)]
 AUGMENTING = Comparison("a batch at once", ("an example at a time",), 1 / 5)

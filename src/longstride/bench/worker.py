@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import longstride as ls
-from longstride.bench import baseline, host
+from longstride.bench import baseline, host, muon
 from longstride.bench.cases import Session
 from longstride.bench.models import SHAPES
 from longstride.bench.rows import Row
@@ -33,7 +33,9 @@ def _measure(request: dict[str, Any], device: torch.device, scratch: Path) -> di
     session = Session(device, request["rounds"], compiled=request["compiled"], baseline=other)
     rows: list[Row] = []
     for case in request["cases"]:
-        if dist.is_initialized():
+        if case == "muon":
+            rows += muon.on_ranks(session) if dist.is_initialized() else muon.alone(session)
+        elif dist.is_initialized():
             rows += session.sharded(case)
         elif case == "host" and find_spec("triton") is None:
             session.notes.add("Left out the case 'host': Triton is not installed.")

@@ -26,9 +26,14 @@ LearningRate = float | Tensor | Schedule
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """A subclass names its rule, and hands its constructor's `locals()` to this one."""
+    """A subclass names its rule, and hands its constructor's `locals()` to this one.
+
+    With `_applies_lr_scale`, a new group whose rate is a number has its `lr_scale` multiplied into that and
+    removed. Otherwise the key waits for a scheduler, as it does in timm.
+    """
 
     _rule: ClassVar[Rule]
+    _applies_lr_scale: ClassVar[bool] = False
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         given = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
@@ -90,7 +95,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """What the last step measured, by parameter name where the groups have names, else by position.
 
         Each value is a named tuple `(weight_norm, update_norm, trust_ratio)`, with None for what was not
-        measured. The update's norm is the one that the trust ratio divides by. This waits for the device.
+        measured. The update's norm is the one that the trust ratio divides by, and for Muon that of the
+        direction before it is orthogonalised. This waits for the device.
         """
         return stats.collect(keys_of(self.param_groups), self._stepper.last)
 
@@ -173,6 +179,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             groups, loaded = loading.read(
                 saved, self._rule, live, has_schedule=any(self._counter.rates.schedules)
             )
+            if self._applies_lr_scale:
+                loading.match_lr_scales(groups, live, self._counter.rates.schedules)
             SettingsReader(self._rule).read(groups)
             state.update(loaded)
             self._stepper.leave_device(because="A state has been loaded")
@@ -255,6 +263,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         group = new_group.resolved(given, self._rule, self.defaults, others, self.backend)
         if self._rule.of(group) is self._rule:
             self._check_new_group(group)
+        if self._applies_lr_scale:
+            new_group.apply_lr_scale(group)
         return group
 
     def _schedule_of(self, group_index: int) -> Schedule | None:

@@ -63,6 +63,13 @@ _SOURCES = (
     _Source(
         "timm's Lamb", ("LAMB",), "timm", f"{_LAMB_KEYS} trust_clip always_adapt", later="decoupled_decay"
     ),
+    _Source(
+        "torch's Muon",
+        ("Muon",),
+        "torch",
+        "weight_decay momentum nesterov ns_coefficients eps ns_steps adjust_lr_fn",
+        lacks="safety_factor",
+    ),
     _Source("apex's FusedLAMB", ("LAMB",), "apex", _LAMB_KEYS, lacks="trust_clip always_adapt"),
 )
 _RENAMED = {"trust_coeff": "trust_coefficient", "decoupled_decay": "decoupled_weight_decay"}
@@ -99,6 +106,8 @@ def _translated(saved: Group, source: _Source, rule: Rule, live: Group) -> Group
     if source.dialect == live["dialect"] == "apex":
         # apex does not save use_nvlamb and adam_w_mode. Whoever names its dialect has said what they were.
         group |= {name: live[name] for name in ("always_adapt", "decay_in_grad")}
+    if "ns_dtype" in rule.options:
+        group["ns_dtype"] = live["ns_dtype"]  # Like the back end, it says how to compute and not what.
     if "lr_scale" in live:
         # It goes with the schedule, which stays.
         group["lr_scale"] = live["lr_scale"]

@@ -12,6 +12,9 @@ from longstride._messages import unknown
 
 Filter = str | Iterable[str] | Callable[[str, nn.Parameter], bool] | None
 
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_OUTPUT_NAMES = ("lm_head", "head", "classifier", "score")
+
 
 def _is_bias(module: nn.Module, name: str, param: nn.Parameter) -> bool:
     return _is_plain_bias(name, param) or _is_other_bias(name, param)
@@ -59,8 +62,8 @@ def param_groups(
 
     Args:
         model: The model, before or after it is wrapped or sharded.
-        no_decay: What gets `weight_decay=0`. Either kinds ("bias", "norm", "embedding") and patterns for full
-            names ("*.pos_embed"), or a function of a parameter's name and the parameter.
+        no_decay: What gets `weight_decay=0`. Either kinds ("bias", "norm", "embedding", "output") and
+            patterns for full names ("*.pos_embed"), or a function of a parameter's name and the parameter.
         no_adapt: What gets `adapt=False`, in the same form. Optimizers without a trust ratio ignore it.
 
     Example:
@@ -71,8 +74,8 @@ def param_groups(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"param_groups takes a torch.nn.Module, not {type(model).__name__}.")
-    undecayed = _select(model, no_decay, "no_decay") | _declared_undecayed(model)
-    unadapted = _select(model, no_adapt, "no_adapt")
+    undecayed = select(model, no_decay, "no_decay") | declared_undecayed(model)
+    unadapted = select(model, no_adapt, "no_adapt")
     groups: dict[tuple[bool, bool], dict[str, Any]] = {}
     for name, param in model.named_parameters():
         key = (id(param) in undecayed, id(param) in unadapted)
@@ -119,7 +122,7 @@ def regrouped(saved: Sequence[dict[str, Any]], live: Sequence[dict[str, Any]]) -
     return result if len(set(sources)) == len(sources) else saved
 
 
-def _select(model: nn.Module, wanted: Filter, argument: str) -> set[int]:
+def select(model: nn.Module, wanted: Filter, argument: str) -> set[int]:
     """The ids of the parameters that a filter picks."""
     if callable(wanted):
         return {id(param) for name, param in model.named_parameters() if wanted(name, param)}
@@ -136,15 +139,41 @@ def _select(model: nn.Module, wanted: Filter, argument: str) -> set[int]:
                 for pair in module.named_parameters(recurse=False)
             )
             chosen |= {id(param) for module, name, param in owned if _KINDS[item](module, name, param)}
+        elif item == "output" and not _matching(model, item):
+            chosen |= {id(param) for layer in _output_layers(model) for param in layer.parameters()}
         elif matched := _matching(model, item):
             chosen |= matched
         elif any(sign in item for sign in "*?["):
             warnings.warn(f"The pattern {item!r} in {argument} matches no parameter.", stacklevel=3)
         else:
             raise ValueError(
-                unknown(f"kind or parameter in {argument}", item, [*_KINDS, *dict(model.named_parameters())])
+                unknown(
+                    f"kind or parameter in {argument}",
+                    item,
+                    [*_KINDS, "output", *dict(model.named_parameters())],
+                )
             )
     return chosen
+
+
+def _output_layers(model: nn.Module) -> list[nn.Module]:
+    """What transformers or timm says they are, or else the last layer of each head, or else of the model."""
+
+    def last_layer(module: nn.Module) -> list[nn.Module]:
+        layers: list[nn.Module] = [
+            each for each in module.modules() if isinstance(each, (nn.Linear, *CONVOLUTIONS))
+        ]
+        return layers[-1:]
+
+    for module in model.modules():
+        for method in ("get_output_embeddings", "get_classifier"):
+            if callable(getattr(module, method, None)) and (found := getattr(module, method)()) is not None:
+                heads = found if isinstance(found, tuple) else (found,)
+                return [layer for head in heads if isinstance(head, nn.Module) for layer in last_layer(head)]
+    heads = tuple(
+        module for name, module in model.named_modules() if name.rpartition(".")[2] in _OUTPUT_NAMES
+    )
+    return [layer for head in heads for layer in last_layer(head)] or last_layer(model)
 
 
 def _matching(model: nn.Module, pattern: str) -> set[int]:
@@ -155,7 +184,7 @@ def _matching(model: nn.Module, pattern: str) -> set[int]:
     }
 
 
-def _declared_undecayed(model: nn.Module) -> set[int]:
+def declared_undecayed(model: nn.Module) -> set[int]:
     chosen = set()
     for module in model.modules():
         if callable(declare := getattr(module, "no_weight_decay", None)):

@@ -17,6 +17,7 @@ from longstride.optim import foreign, options
 from longstride.optim.groups import regrouped
 from longstride.rule import codecs
 from longstride.rule.contract import Group, Rule
+from longstride.rule.matrices import SECOND_MOMENT
 from longstride.step import state as states
 from longstride.step.counts import APPLIED, SKIPPED
 from longstride.step.gather import keys_of, label_of
@@ -73,7 +74,11 @@ def read(
             raise ValueError(
                 f"The state of a group under {own.name} would go to one under {rule.of(ours).name}."
             )
-        needed = own.state(own.checked(group))
+        plain = own.checked(group)
+        needed, matrices = (
+            own.state(plain),
+            own.matrices and own.matrices(plain | {"dialect": group["dialect"]}),
+        )
         always_needed = own.state({name: option.default for name, option in own.options.items()})
         # timm's and apex's LAMB count steps for each group, not for each tensor.
         group_step = None if is_ours else group.pop(STEP, None)
@@ -81,14 +86,16 @@ def read(
             label = label_of(next(keys))
             if (entry := saved["state"].get(index)) is None:
                 continue
-            known = {*needed, *_STATE_NAMES}
+            known = {*needed, *_STATE_NAMES, *[SECOND_MOMENT] * bool(matrices)}
             values = {name: value for name, value in entry.items() if name in known and value is not None}
             if values and not is_ours:
                 values = _completed(values, label, needed, group_step)
             if values and always_needed and (missing := {*always_needed, STEP} - values.keys()):
                 raise ValueError(f"This state is damaged: that of {label} lacks {sorted(missing)}.")
             users_names |= entry.keys() - known
-            copies = _copied(param, label, values)
+            copies = _copied(
+                param, label, values, matrices.moment_length(param.shape, label) if matrices else None
+            )
             state[param] = copies | {
                 name: _users_own(param, label, name, value)
                 for name, value in entry.items()
@@ -121,6 +128,15 @@ def read(
         SKIPPED: groups[0][SKIPPED] if is_ours else 0,
     }
     return [group | identity(rule, group) | counts for group in groups], state
+
+
+def match_lr_scales(loaded: Sequence[Group], live: Sequence[Group], schedules: Sequence[Any]) -> None:
+    """Where a number has the `lr_scale` multiplied in and a schedule does not, a run may go from one to the other."""
+    for group, ours, schedule in zip(loaded, live, schedules, strict=True):
+        if "lr_scale" in ours:
+            group.setdefault("lr_scale", ours["lr_scale"])
+        elif schedule is None:
+            group.pop("lr_scale", None)
 
 
 def _unowned_keys(saved: Mapping[str, Any]) -> set[Any]:
@@ -206,7 +222,9 @@ def _completed(
     return {STEP: 1 if group_step is None else group_step} | values
 
 
-def _copied(param: Tensor, label: str, values: Mapping[str, Any]) -> dict[str, Any]:
+def _copied(
+    param: Tensor, label: str, values: Mapping[str, Any], moment_length: int | None
+) -> dict[str, Any]:
     dtype = codecs.compute_dtype(param.dtype)
     copies = {}
     for name, value in values.items():
@@ -214,6 +232,8 @@ def _copied(param: Tensor, label: str, values: Mapping[str, Any]) -> dict[str, A
             copies[name] = states.counter(param, label, value).clone()
             if not copies[name].is_meta and not 0 <= float(copies[name]) < math.inf:
                 raise ValueError(f"The step count of {label} is {value!r}, which is not a count.")
+        elif name == SECOND_MOMENT:
+            copies[name] = states.second_moment(param, label, value, moment_length).clone()
         elif isinstance(value, Tensor):
             if value.is_complex() != param.is_complex():
                 raise TypeError(

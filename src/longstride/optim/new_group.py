@@ -82,6 +82,12 @@ def resolved(given: Any, rule: Rule, defaults: Group, others: Sequence[Group], b
     return group
 
 
+def apply_lr_scale(group: Group) -> None:
+    """Multiply `lr_scale` into a rate that is a number, unless the group has been in an optimizer before."""
+    if "lr_scale" in group and APPLIED not in group and as_schedule(group["lr"]) is None:
+        group["lr"] = options.RATE_OPTIONS["lr"].stored("lr", group["lr"]) * float(group.pop("lr_scale"))
+
+
 def schedule_of(group: Group, likely: Schedule | None) -> Schedule | None:
     """The schedule that a group is to follow: its own, or `likely` if its `lr` has come from that.
 

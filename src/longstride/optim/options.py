@@ -20,6 +20,17 @@ class TorchDefault(float):
     """Unset, for an argument whose default in the signature has to be torch's."""
 
 
+class TorchTuple(tuple[float, ...]):
+    """The same, for a tuple."""
+
+
+class TorchFlag(int):
+    """The same, for True or False, of which there can be no subclass."""
+
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
 UNSET: Any = _Unset()
 
 RATE_OPTIONS = {
@@ -81,7 +92,7 @@ def resolve(rule: Rule, dialect: str, given: Mapping[str, Any]) -> dict[str, Any
             continue  # torch adds it to the defaults of every optimizer that is loaded or copied.
         if name not in options:
             raise TypeError(_explain(rule, name))
-        if not isinstance(value, _Unset | TorchDefault):
+        if not isinstance(value, _Unset | TorchDefault | TorchTuple | TorchFlag):
             options[name] = stored(rule, name, value)
     return options
 

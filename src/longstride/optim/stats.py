@@ -27,9 +27,9 @@ def collect(keys: Sequence[str | int], last: LastStep | None) -> dict[str | int,
     for bucket in plan.buckets:
         across = bucket.spec.rule.across
         for entry, sums in zip(bucket.entries, bucket.sums.cpu().to(torch.float64), strict=True):
-            if across is not None and last.has_gradient[entry.position]:
+            if len(sums) and last.has_gradient[entry.position]:
                 c = SimpleNamespace(**last.settings.coefficients[entry.group], lr=rates[entry.group])
                 weight_norm, update_norm = sums.sqrt().tolist()
-                ratio = float(across(*sums, c)[0])
+                ratio = None if across is None else float(across(*sums, c)[0])
                 result[last.tensors.keys[entry.position]] = Stats(weight_norm, update_norm, ratio)
     return result

@@ -11,6 +11,7 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
+from longstride.rule.matrices import MatrixOptions
 from longstride.rule.options import Option
 
 Value = Any
@@ -48,6 +49,8 @@ class Rule:
         before: `(weight, grad, state, c) -> (terms, changed state)`. Each term is summed over the tensor.
         across: `(*sums, c) -> values`, from the sums over the whole tensor, on all ranks. The first value
             is the trust ratio.
+        matrices: In place of `across`, for a rule that orthogonalises: how, given a group's options and its
+            "dialect". `before` then puts a value in the state under `DIRECTION`, where `after` finds the result.
         after: `(weight, grad, state, c, *values) -> (weight, changed state)`.
         measures_unclamped: Whether `before` gets the gradient without `clip_grad_value` applied.
     """
@@ -60,6 +63,7 @@ class Rule:
     state: Callable[[Options], dict[str, float]]
     before: Callable[..., tuple[tuple[Value, ...], State]] | None = None
     across: Callable[..., tuple[Value, ...]] | None = None
+    matrices: Callable[[Options], MatrixOptions] | None = None
     after: Callable[..., tuple[Value, State]]
     measures_unclamped: bool = False
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from longstride._messages import unknown
 from longstride._values import as_flag, as_number
 
 
@@ -36,7 +37,19 @@ class Range:
 NOT_NEGATIVE = Range("a finite number, at least 0", lambda value: 0 <= value < math.inf)
 FRACTION = Range("a number from 0 to 1", lambda value: 0 <= value <= 1)
 LIMIT = Range("a positive number, or None for no limit", lambda value: value > 0, may_be_none=True)
-_BETA = Range("a number from 0 up to, but not including, 1", lambda value: 0 <= value < 1)
+BETA = Range("a number from 0 up to, but not including, 1", lambda value: 0 <= value < 1)
+
+
+class OneOf:
+    """The words that an option allows, and perhaps None. Calling it gives a value back, or raises."""
+
+    def __init__(self, *choices: str | None) -> None:
+        self.choices = choices
+
+    def __call__(self, name: str, value: Any) -> str | None:
+        if not isinstance(value, str | None) or value not in self.choices:
+            raise ValueError(unknown(name, value, [choice for choice in self.choices if choice]))
+        return self.choices[self.choices.index(value)]
 
 
 def switch(name: str, value: Any) -> bool:
@@ -53,7 +66,7 @@ def pair_of_betas(name: str, value: Any) -> tuple[Any, ...]:
             pair = value[0], value[1]
     if pair is None:
         raise TypeError(f"{name} must be a pair of numbers, not {value!r}.")
-    return tuple(_BETA(f"{name}[{index}]", beta) for index, beta in enumerate(pair))
+    return tuple(BETA(f"{name}[{index}]", beta) for index, beta in enumerate(pair))
 
 
 class Option(NamedTuple):
@@ -72,7 +85,7 @@ class Option(NamedTuple):
         plain = self.checked(name, value)
         if self.checked is pair_of_betas:
             return tuple(value[i] if isinstance(value[i], Tensor) else plain[i] for i in range(len(plain)))
-        return value if isinstance(value, Tensor) else plain
+        return value if isinstance(value, Tensor) and not isinstance(plain, tuple) else plain
 
 
 SHARED = {

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from longstride import _torch
 from longstride.backends import memory, selection
-from longstride.backends.protocol import IDLE, STEP, Entry
+from longstride.backends.protocol import IDLE, NOT_COLUMNS, Entry
 from longstride.step import shards
 
 
@@ -139,7 +139,7 @@ class Binding:
         local = list(tensors)
         for entry in self._entries:
             for name, slot in () if entry.is_idle(tensors) else entry.slots.items():
-                if name != STEP:
+                if name not in NOT_COLUMNS:
                     part = shards.placed_like(tensors[slot], tensors[entry.leading], entry.label, name)
                     is_complex = (
                         isinstance(part, Tensor) and part.is_complex() and part.layout == torch.strided

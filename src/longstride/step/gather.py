@@ -12,6 +12,7 @@ from longstride.backends.protocol import STEP, Entry
 from longstride.backends.selection import BackendSelector
 from longstride.rule import codecs
 from longstride.rule.contract import Group
+from longstride.rule.matrices import SECOND_MOMENT
 from longstride.step import state as states
 from longstride.step.plan import Plan
 from longstride.step.settings import Settings
@@ -56,6 +57,7 @@ class StepTensors:
         settings: Settings,
         selector: BackendSelector,
         earlier: "StepTensors | None",
+        replicas: Any = None,
     ) -> None:
         self._kernel_key, self.keys = settings.kernel_key, keys_of(groups)
         self._params = list(chain.from_iterable(map(_params_of, groups)))
@@ -76,6 +78,11 @@ class StepTensors:
                 _refuse_unfit(param, label, settings.rules[group].before or settings.max_grad_norm)
                 self._drafts[position] = states.prepared(param, label, state.get(param, {}), needed)
                 self._names[position] = (*needed, *codecs.for_weight(param).extra, *[STEP] * bool(needed))
+                matrices = settings.matrices.get(group)
+                if matrices and (length := matrices.moment_length(param.shape, label)) is not None:
+                    kept = self._drafts[position].get(SECOND_MOMENT)
+                    self._drafts[position][SECOND_MOMENT] = states.second_moment(param, label, kept, length)
+                    self._names[position] += (SECOND_MOMENT,)
             elif position in known and param in state and state[param].keys() >= set(known[position]):
                 self._names[position] = known[position]
 
@@ -88,7 +95,7 @@ class StepTensors:
             values = self._drafts[position] if position in self._drafts else state[self._params[position]]
             tensors += [values[name] for name in names]
         self.plan: Plan = Plan(
-            settings, entries, tensors, len(grads), selector, earlier.plan if earlier else None
+            settings, entries, tensors, len(grads), selector, earlier.plan if earlier else None, replicas
         )
 
     def commit(self, state: dict[Tensor, Any]) -> None:

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from longstride.backends import memory
-from longstride.backends.control import Control, Counts, RateSource, Signals
+from longstride.backends.control import SKIP, Control, Counts, RateSource, Signals
 from longstride.backends.portable import PortableBucket
-from longstride.backends.protocol import Entry
+from longstride.backends.protocol import Bucket, Entry
 from longstride.backends.selection import BackendSelector
 from longstride.rule.maths import scalar_dtype
+from longstride.rule.matrices import DIRECTION, SECOND_MOMENT
 from longstride.step import shards, sorting
 from longstride.step.bind import Binding
+from longstride.step.matrices import arrange
 from longstride.step.settings import Settings
 from longstride.step.workspace import Workspace
 
@@ -35,6 +37,7 @@ class Plan:
         weight_count: How many positions there are, with those that have no entry.
         selector: The choice of back end.
         earlier: The plan that knows the entries which are idle now.
+        replicas: The process group that shares the work of orthogonalising, if any.
 
     Attributes:
         workspaces: One for each device. The first makes the control vector for all.
@@ -48,6 +51,7 @@ class Plan:
         weight_count: int,
         selector: BackendSelector,
         earlier: "Plan | None" = None,
+        replicas: Any = None,
     ) -> None:
         present = [entry for entry in entries if not entry.is_idle(tensors)]
         for entry in present:
@@ -56,11 +60,22 @@ class Plan:
         binding = Binding(entries, tensors, earlier._binding if earlier else None)
         self._binding: Binding = binding
         self._described: dict[int, sorting.Description] = dict(earlier._described) if earlier else {}
+        self._located: dict[int, arrange.Whereabouts] = dict(earlier._located) if earlier else {}
         for entry in present:
             sharding = shards.sharding_of(tensors[entry.leading])
             description = sorting.describe(entry, binding.local, sharding, binding.overlapping, selector)
             self._described[entry.position] = description
-        shardings = sorting.into_buckets(entries, self._described, settings, selector)
+            if (options := settings.matrices.get(entry.group)) is not None:
+                product = selector.symmetric_product(description.backend, description.device)
+                self._located[entry.position] = arrange.locate(
+                    entry.label, tensors[entry.leading], options, product
+                )
+        self._rounds = arrange.into_rounds(entries, self._located, replicas)
+        widened, described = self._with_directions(entries, len(tensors))
+        shardings = sorting.into_buckets(widened, described, settings, selector)
+        self._by_round: dict[int | None, list[Bucket]] = {None: []}
+        for bucket in shardings:
+            self._by_round.setdefault(described[bucket.entries[0].position].round, []).append(bucket)
         self.entries, self.buckets = entries, list(shardings)
         self._meshes = shards.mesh_sums(shardings, weight_count)
         self._unsharded = [bucket for bucket, sharding in shardings.items() if sharding is None]
@@ -76,6 +91,7 @@ class Plan:
         self.workspaces.sort(key=lambda each: (type(each.control) is Control, each.is_host))
         portable = [isinstance(bucket, PortableBucket) for bucket in self.buckets]
         binding.needs_tensors |= any(portable) or bool(self._reordered)
+        binding.needs_tensors |= any(SECOND_MOMENT in entry.slots for entry in entries)
         if not all(portable):
             binding.compile()
         self._hand_out()
@@ -97,6 +113,7 @@ class Plan:
         held = [value for owner in (*self.buckets, *controls) for value in vars(owner).values()]
         held += [tensor for each in self.workspaces for tensor in (each.on_device, each.buffers.control)]
         held += [rows for adder in self._meshes for rows in adder.rows.values()]
+        held += [scratch for each in self._rounds for scratch in each.scratch]
         return [value for value in held if isinstance(value, Tensor)]
 
     def grad_squares(self) -> Tensor:
@@ -132,7 +149,9 @@ class Plan:
     def run(self, *, may_skip: bool, defer: bool = False) -> Deferred:
         """The three stages. With `defer`, the work that `torch.compile` can trace is returned instead of done."""
         deferred: Deferred = []
-        for bucket in self.buckets:
+        for index in range(len(self._rounds)):
+            self._run_round(index, may_skip)
+        for bucket in self._by_round[None]:
             if bucket in self._split:
                 bucket.before(may_skip=may_skip)
             elif defer and isinstance(bucket, PortableBucket):
@@ -143,7 +162,8 @@ class Plan:
         for adder in self._meshes:
             adder.complete({bucket: bucket.sums for bucket in self._split})
         for bucket in self._split:
-            bucket.after(may_skip=may_skip)
+            if bucket in self._by_round[None]:
+                bucket.after(may_skip=may_skip)
         return deferred
 
     def any_gradient(self) -> bool:
@@ -153,6 +173,42 @@ class Plan:
         for adder in self._meshes:
             found = bool(adder.all_reduce(adder.zeros(1) + found))
         return found
+
+    def _run_round(self, index: int, may_skip: bool) -> None:
+        buckets = self._by_round[index]
+        device = buckets[0].device
+        for bucket in buckets:
+            bucket.before(may_skip=may_skip)
+        vector = next(each.buffers.control for each in self.workspaces if each.device == device)
+        # A caller's autocast would change the dtype of the products.
+        with torch.autocast(device.type, enabled=False):
+            self._rounds[index].orthogonalise(self._binding.local, vector[SKIP] != 0 if may_skip else None)
+        for bucket in buckets:
+            bucket.after(may_skip=may_skip)
+
+    def _with_directions(
+        self, entries: Sequence[Entry], first_slot: int
+    ) -> tuple[list[Entry], dict[int, sorting.Description]]:
+        """The entries and their descriptions as the buckets see them, with the rounds' scratch as a column.
+
+        That is the plan's own memory, so it needs no checks, and its slots follow those of the flat list.
+        """
+        widened, described = {entry.position: entry for entry in entries}, dict(self._described)
+        self._directions: list[Tensor] = []
+        for index, each in enumerate(self._rounds):
+            for position, direction in each.directions.items():
+                entry, columns = (
+                    widened[position],
+                    (*described[position].columns, (DIRECTION, direction.dtype)),
+                )
+                widened[position] = entry._replace(
+                    slots=entry.slots | {DIRECTION: first_slot + len(self._directions)}
+                )
+                described[position] = described[position]._replace(columns=columns, round=index)
+                self._directions.append(direction)
+        addresses = [each.data_ptr() if memory.is_addressable(each) else 0 for each in self._directions]
+        self._direction_addresses = np.array(addresses, dtype=np.int64)
+        return list(widened.values()), described
 
     def _hand_out(self) -> None:
         """Give the workspaces the addresses, and the buckets the tensors."""
@@ -166,8 +222,12 @@ class Plan:
                     local[slot] = torch.empty_like(local[entry.leading], dtype=grad.dtype).copy_(grad)
                     addresses[slot] = local[slot].data_ptr()
         if footprint.moved or self._reordered:
+            if self._directions:
+                addresses = np.concatenate([addresses, self._direction_addresses])
             for workspace in self.workspaces:
                 workspace.write_addresses(addresses)
             footprint.moved = False
+        if self._directions:
+            local = local + self._directions
         for bucket in self.buckets:
             bucket.bind(local)

@@ -1,12 +1,13 @@
 """Turns the options in an optimizer's groups, which anyone may change at any time, into a step's numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from longstride.rule.contract import Coefficients, Group, Rule
+from longstride.rule.matrices import MatrixOptions
 from longstride.rule.stages import gradient_coefficients
 
 
@@ -18,7 +19,8 @@ class Settings(NamedTuple):
         states: For each group, the names and initial values of its tensors' state.
         max_grad_norm: The global clip.
         table: The coefficients as rows of numbers, padded to one length.
-        kernel_key: What a plan depends on: the rules, their switches, and the names of the state.
+        kernel_key: What a plan depends on: the rules, their switches, the names of the state, and `matrices`.
+        matrices: By index, for the groups whose rule orthogonalises, how it does.
     """
 
     rules: list[Rule]
@@ -27,6 +29,7 @@ class Settings(NamedTuple):
     max_grad_norm: float | None
     table: np.ndarray
     kernel_key: Any
+    matrices: Mapping[int, MatrixOptions] = {}
 
 
 def switches(coefficients: Coefficients) -> list[bool]:
@@ -49,6 +52,7 @@ class SettingsReader:
         rules = [self._rule.of(group) for group in groups]
         try:
             values = [rule.values_of(group) for rule, group in zip(rules, groups, strict=True)]
+            values.append(groups[0].get("dialect"))
             if values == self._seen and rules == self._settings.rules:
                 return self._settings
         # An option has been removed, or an array has taken the place of a pair of numbers.
@@ -69,8 +73,13 @@ def _converted(rules: list[Rule], groups: Sequence[Group]) -> Settings:
     table = np.zeros((len(groups), max(map(len, coefficients))))
     for row, numbers in zip(table, coefficients, strict=True):
         row[: len(numbers)] = list(numbers.values())
-    key = (rules, list(map(switches, coefficients)), list(map(list, states)))
-    return Settings(rules, coefficients, states, limits[0], table, key)
+    matrices = {
+        index: rule.matrices(options | {"dialect": groups[index]["dialect"]})
+        for index, (rule, options) in enumerate(pairs)
+        if rule.matrices is not None
+    }
+    key = (rules, list(map(switches, coefficients)), list(map(list, states)), matrices)
+    return Settings(rules, coefficients, states, limits[0], table, key, matrices)
 
 
 def _is_mutable(value: Any) -> bool:

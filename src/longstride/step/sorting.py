@@ -24,6 +24,7 @@ class Description(NamedTuple):
 
     Attributes:
         is_reordered: Whether a kernel can read the gradient only from a copy in the weight's order.
+        round: For a weight that is orthogonalised, the index of its round.
     """
 
     backend: type[Bucket]
@@ -32,6 +33,7 @@ class Description(NamedTuple):
     sharding: Sharding | None
     size: int
     is_reordered: bool
+    round: int | None = None
 
 
 def describe(
@@ -70,10 +72,11 @@ def into_buckets(
     """The buckets, each with the sharding of its entries. `described` goes by position."""
     alike: dict[tuple[Any, ...], list[Entry]] = {}
     for entry in entries:
-        key = (settings.rules[entry.group], STEP in entry.slots, *described[entry.position][:4])
+        its = described[entry.position]
+        key = (settings.rules[entry.group], STEP in entry.slots, *its[:4], its.round)
         alike.setdefault(key, []).append(entry)
     buckets = {}
-    for (rule, counted, backend, device, columns, sharding), members in alike.items():
+    for (rule, counted, backend, device, columns, sharding, _), members in alike.items():
         groups = [settings.coefficients[group] for group in sorted({entry.group for entry in members})]
         spec = KernelSpec(rule, columns, counted, _known_coefficients(groups))
         backend = selector.trusted(backend, members[0].label, spec, list(groups[0].values()), device)

@@ -75,6 +75,19 @@ def counter(param: Tensor, label: str, count: Any) -> Tensor:
     return count if fits else shards.local(count).detach().reshape(()).to(device, torch.float32)
 
 
+def second_moment(param: Tensor, label: str, kept: Any, length: int | None) -> Tensor:
+    """NorMuon's state, whole and on the device of `param`. `kept` is what there is, and `length` what it must be."""
+    like: dict[str, Any] = {"dtype": codecs.compute_dtype(param.dtype), "device": shards.local(param).device}
+    if kept is None:
+        return torch.zeros(length or 0, **like)
+    if type(kept) is not Tensor or kept.ndim != 1 or length not in (None, len(kept)):
+        raise ValueError(
+            f"The second moment of {label} has shape {tuple(getattr(kept, 'shape', ()))}, but its group's "
+            f"options call for a plain vector{'' if length is None else f' of {length}'}."
+        )
+    return kept.to(**like).contiguous()
+
+
 def conformed(
     param: Any, label: str, name: str, value: Any, dtype: torch.dtype, *, copy: bool = False
 ) -> Tensor:

@@ -31,6 +31,7 @@ class Stepper:
 
     Attributes:
         clipped_by: If the last step had a `max_grad_norm`, the control vector that holds the norm it saw.
+        replicas: The process group whose ranks share the work of orthogonalising, if any.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Stepper:
         self.counter = UpdateCounter(groups, schedules)
         self._graphs = graphs.Graphs(self.reader, self.counter)
         self._streams: list[Any] = []
+        self.replicas: Any = None
         self.forget()
 
     def forget(self) -> None:
@@ -64,7 +66,7 @@ class Stepper:
         settings, tensors = self.reader.read(groups), self._tensors
         if tensors is None or not tensors.gather(groups, state, settings):
             graphs.refuse_new_plan(param for group in groups for param in group["params"])
-            tensors = StepTensors(groups, state, settings, self.selector, earlier=tensors)
+            tensors = StepTensors(groups, state, settings, self.selector, tensors, self.replicas)
         plan = tensors.plan
         try:
             if not state and self.counter.rates.were_zeroed(groups) and not plan.any_gradient():

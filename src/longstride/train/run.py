@@ -116,6 +116,9 @@ def prepare(
     built = assemble(recipe, cluster, data, sample, precision, resuming=resuming, scratch=scratch)
     model, tally = built.task.model, LossTally(cluster)
     scaler = torch.amp.GradScaler(cluster.device.type, enabled=precision == "float16")
+    # XLA compiles one graph for all ranks, so none can take a share of the optimizer's work.
+    is_replicated = recipe.strategy == "ddp" and cluster.world_size > 1 and cluster.device.type != "xla"
+    replicas = torch.distributed.group.WORLD if is_replicated else None
     return Run(
         recipe=recipe,
         cluster=cluster,
@@ -131,7 +134,7 @@ def prepare(
         parallel_task=built.parallel_task,
         evaluated_task=built.evaluated_task,
         schedule=schedule,
-        optimizer=build_optimizer(recipe.optimizer, model, schedule, scales_loss=scaler.is_enabled()),
+        optimizer=build_optimizer(recipe.optimizer, model, schedule, scaler.is_enabled(), replicas),
         scaler=scaler,
         noise=NoiseScale(model, scaler=scaler) if recipe.noise_scale else None,
         tally=tally,

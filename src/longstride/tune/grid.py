@@ -9,11 +9,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from longstride.train.data import count_examples
 from longstride.train.errors import TrainingError
-from longstride.train.optimizer import build_optimizer
+from longstride.train.optimizer import check_optimizer
 from longstride.train.recipe.keys import Recipe
 from longstride.train.recipe.schedule import build_schedule
 from longstride.train.recipe.units import NUMBER
@@ -144,7 +142,6 @@ def _check(trials: Sequence[Trial]) -> None:
         counter = counters.setdefault(repr(recipe.data), cache(partial(count_examples, recipe.data)))
         try:
             timeline = recipe.timeline(counter)
-            unfiltered = recipe.optimizer.model_copy(update={"no_decay": [], "no_adapt": []})
-            build_optimizer(unfiltered, nn.Linear(1, 1), build_schedule(recipe, timeline))
+            check_optimizer(recipe.optimizer, build_schedule(recipe, timeline))
         except TrainingError as error:
             raise TrainingError(f"{trial.label}: {error}") from None

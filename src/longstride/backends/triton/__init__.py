@@ -11,7 +11,7 @@ from torch import Tensor
 from longstride.backends import memory
 from longstride.backends.control import Buffers, Control, Counts, RateSource, Signals
 from longstride.backends.protocol import STEP, Bucket, Entry
-from longstride.backends.triton import kernels, self_check, source
+from longstride.backends.triton import kernels, self_check, source, symmetric
 from longstride.backends.triton.kernels import Launch
 from longstride.rule import stages
 from longstride.rule.stages import KernelSpec, Stage
@@ -45,6 +45,7 @@ class FusedControl(Control):
 class FusedBucket(Bucket):
     backend = "triton"
     control = FusedControl
+    symmetric_product = staticmethod(symmetric.product)
 
     @staticmethod
     def obstacle(device: torch.device, dtypes: Sequence[torch.dtype]) -> str | None:
@@ -57,6 +58,10 @@ class FusedBucket(Bucket):
     @classmethod
     def fault(cls, spec: KernelSpec, coefficients: Sequence[float], device: torch.device) -> str | None:
         return self_check.fault(cls, spec, coefficients, device)
+
+    @staticmethod
+    def product_fault(device: torch.device) -> str | None:
+        return self_check.product_fault(device)
 
     def __init__(
         self, spec: KernelSpec, entries: Sequence[Entry], sizes: Sequence[int], device: torch.device

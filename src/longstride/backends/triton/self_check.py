@@ -5,8 +5,9 @@ and release of Triton. This catches one that is wrong there, and one that cannot
 without the C compiler that Triton needs.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,11 @@ from torch import Tensor
 from longstride.backends.control import RATES, TABLE, Buffers, Counts, RateSource, Signals
 from longstride.backends.memory import to_device
 from longstride.backends.portable import PortableBucket
-from longstride.backends.protocol import COUNTER, IDLE, STEP, Bucket, Entry
+from longstride.backends.protocol import COUNTER, IDLE, STEP, Bucket, Entry, plain_product
+from longstride.backends.triton import symmetric
 from longstride.backends.triton.source import CHUNK
 from longstride.rule import codecs
+from longstride.rule.matrices import DIRECTION
 from longstride.rule.stages import KernelSpec
 
 # Sizes and offsets: several chunks with a tail, a view that is not aligned, and two of less than a block.
@@ -32,20 +35,39 @@ def fault(
 ) -> str | None:
     """What is wrong with the kernels for `spec`, or None. Only the first call for a spec runs them."""
     if (spec, device) not in _faults:
+        # The rounding of a direction carries over into the weights.
+        least = max(1e-4, torch.finfo(dict(spec.columns).get(DIRECTION, torch.float32)).eps)
         with _waiting_allowed(device):
-            _faults[spec, device] = _compare(fused, spec, coefficients, device)
+            _faults[spec, device] = _compare(
+                lambda kind: _two_steps(kind, spec, coefficients, device), fused, PortableBucket, least
+            )
     return _faults[spec, device]
 
 
-def _compare(fused: type[Bucket], *arguments: Any) -> str | None:
-    expected = _two_steps(PortableBucket, *arguments)
+@cache
+def product_fault(device: torch.device) -> str | None:
+    """What is wrong with the symmetric product, or None. It is tried on wide, tall and square operands."""
+
+    def products(product: Any) -> list[Tensor]:
+        wide = torch.from_numpy(np.random.default_rng(0).normal(0, 0.06, (2, 144, 208))).to(
+            device, torch.float16
+        )
+        tall, gram = wide.mT.contiguous().mT, plain_product(wide, wide.mT)
+        return [product(wide, wide.mT), product(tall, tall.mT), product(gram, gram, gram, 0.5, -0.25)]
+
+    with _waiting_allowed(device), torch.autocast(device.type, enabled=False):
+        return _compare(products, symmetric.product, plain_product, 1e-4)
+
+
+def _compare(run: Callable[[Any], list[Tensor]], fused: Any, plain: Any, least: float) -> str | None:
+    expected = run(plain)
     try:
-        results = _two_steps(fused, *arguments)
+        results = run(fused)
     except Exception as error:
         return f"a Triton kernel could not be built or run ({type(error).__name__}: {error})"
     for result, wanted in zip(results, expected, strict=True):
         # A last-place difference in float32 can tip the rounding to a shorter type.
-        tolerance = max(1e-4, 2 * torch.finfo(wanted.dtype).eps) if wanted.is_floating_point() else 0.0
+        tolerance = max(least, 2 * torch.finfo(wanted.dtype).eps) if wanted.is_floating_point() else 0.0
         if not torch.allclose(result, wanted, rtol=tolerance, atol=tolerance, equal_nan=True):
             return "a Triton kernel disagreed with plain torch on scratch tensors"
     return None

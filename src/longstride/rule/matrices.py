@@ -1,0 +1,88 @@
+"""What a rule says about a middle stage that orthogonalises matrices, and which matrices a tensor holds."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+DIRECTION = "direction"
+"""The column that `before` fills, the middle stage orthogonalises and scales, and `after` reads. It is not saved."""
+
+SECOND_MOMENT = "second_moment"
+"""The name of NorMuon's state. It is one flat vector for all of a tensor's matrices, and every rank has all of it."""
+
+SCALES = {
+    "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
+    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+    "spectral_unclamped": lambda rows, columns: math.sqrt(rows / columns),
+    "unit_rms": lambda rows, columns: math.sqrt(max(rows, columns)),
+}
+
+Polynomials = tuple[tuple[float, float, float], ...]
+
+
+class Matrices(NamedTuple):
+    """A tensor, seen as `layers` matrices on top of each other, each of which is cut into blocks of rows."""
+
+    layers: int
+    blocks: tuple[int, ...]
+    columns: int
+    is_stack: bool
+
+    @property
+    def cost(self) -> int:
+        """A number that is proportional to the multiplications of one Newton-Schulz step."""
+        sides = (sorted((rows, self.columns)) for rows in self.blocks)
+        return self.layers * sum(short * short * (2 * long + short) for short, long in sides)
+
+
+class MatrixOptions(NamedTuple):
+    """A group's options for the middle stage. `ls.Muon` describes those that it has under the same name.
+
+    Attributes:
+        polynomials: The coefficients of each Newton-Schulz step.
+        dtype: What to iterate in, or None for the fastest way that is as exact as bfloat16.
+        scale: A key of `SCALES`.
+    """
+
+    polynomials: Polynomials
+    dtype: torch.dtype | None
+    eps: float
+    eps_clamp: bool
+    safety_factor: float
+    scale: str
+    flatten: bool | None
+    row_blocks: int | tuple[int, ...]
+    second_moment: str | None
+    beta2: float
+
+    def matrices(self, shape: Sequence[int], label: str = "a tensor") -> Matrices:
+        """Raises if a tensor of this shape cannot be taken as matrices."""
+        if len(shape) < 2:
+            raise ValueError(
+                f"Muon takes matrices, but {label} has shape {tuple(shape)}. Put it in a group with "
+                '"rule": "adamw", as ls.muon_groups(model) does.'
+            )
+        if len(shape) == 3 and self.flatten is None:
+            raise ValueError(
+                f"The shape {tuple(shape)} of {label} could be a convolution's or that of stacked matrices. "
+                'Give its group "flatten": True for the first or False for the second, or use ls.muon_groups(model).'
+            )
+        is_stack = len(shape) > 2 and self.flatten is False
+        rows, columns = shape[-2:] if is_stack else (shape[0], math.prod(shape[1:]))
+        blocks = self.row_blocks
+        blocks = (rows // blocks,) * blocks if isinstance(blocks, int) else blocks
+        if sum(blocks) != rows:
+            raise ValueError(f"row_blocks={self.row_blocks} does not divide the {rows} rows of {label}.")
+        return Matrices(math.prod(shape[:-2]) if is_stack else 1, blocks, columns, is_stack)
+
+    def moment_lengths(self, matrices: Matrices) -> list[int]:
+        """How many values of the second moment go with each block of one layer."""
+        at_least = matrices.columns if self.second_moment == "long" else 0
+        return [max(rows, at_least) for rows in matrices.blocks]
+
+    def moment_length(self, shape: Sequence[int], label: str = "a tensor") -> int | None:
+        """The length of a tensor's second moment, or None if it has none."""
+        matrices = self.matrices(shape, label)
+        return matrices.layers * sum(self.moment_lengths(matrices)) if self.second_moment else None

@@ -1,0 +1,1 @@
+"""The middle stage that orthogonalises matrices: where their directions lie, who works on each, and how."""

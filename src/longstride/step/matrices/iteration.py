@@ -1,0 +1,118 @@
+"""The Newton-Schulz iteration on a stack of equal matrices, and the choice of its form for a device."""
+
+from collections.abc import Iterator
+from itertools import cycle
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from longstride import _torch
+from longstride.backends.protocol import SymmetricProduct, plain_product
+from longstride.rule.matrices import MatrixOptions, Polynomials
+
+# Rounding errors in the Gram matrix grow with each step, so it is made afresh after so many steps, in turn.
+_STEPS_ON_ONE_GRAM = (2, 3)
+# By step: a number below most eigenvalues of X·Xᵀ, once the first steps have raised them towards 1.
+_CENTRES = {3: 0.25, 4: 0.5}
+
+
+class Iteration(NamedTuple):
+    """One way to run the iteration.
+
+    Attributes:
+        gram_from: Matrices that are more than so many times as long as wide are iterated on their Gram matrix.
+        is_centred: Whether late steps take a multiple of the identity out of X·Xᵀ before that is rounded. In
+            bfloat16 the rounding of its diagonal is the largest error left by then.
+    """
+
+    dtype: torch.dtype
+    gram_from: float = float("inf")
+    product: SymmetricProduct = plain_product
+    is_centred: bool = False
+
+    def run(self, stack: Tensor, polynomials: Polynomials) -> Tensor:
+        """Orthogonalise matrices that have been normalised, and cast to `dtype`."""
+        is_tall = stack.size(1) > stack.size(2)
+        x = stack.mT if is_tall else stack
+        lengths = _STEPS_ON_ONE_GRAM if x.size(2) > self.gram_from * x.size(1) else (1,)
+        for index, steps in enumerate(_cut(polynomials, lengths)):
+            if self.is_centred and (centre := _CENTRES.get(index)):
+                ((a, b, c),), identity = steps, torch.eye(x.size(1), dtype=x.dtype, device=x.device)
+                shifted = ((a + b * centre + c * centre**2, b + 2 * c * centre, c),)
+                factor, own_share = self._factor(self.product(x, x.mT, identity, 1.0, -centre), shifted)
+            else:
+                factor, own_share = self._factor(self.product(x, x.mT), steps)
+            # A tall matrix is multiplied from the right, so that it is never copied into another order.
+            operands = (stack, factor.mT) if is_tall else (factor, stack)
+            stack = torch.baddbmm(stack, *operands, beta=own_share) if own_share else torch.bmm(*operands)
+            x = stack.mT if is_tall else stack
+        return stack
+
+    def _factor(self, gram: Tensor, steps: Polynomials) -> tuple[Tensor, float]:
+        """The matrix Q and the number a, such that these steps take X to a·X + Q·X. `gram` is X·Xᵀ."""
+        product, (a, b, c) = self.product, steps[0]
+        z = product(gram, gram, gram, c, b)
+        if len(steps) == 1:
+            return z, a
+        q = z.clone()
+        q.diagonal(dim1=1, dim2=2).add_(a)
+        for following in steps[1:]:
+            # With Z = a·I + z, the next Gram matrix is Z·gram·Z. The a·I is added where the sums are in float32.
+            half = product(gram, z, gram, 1.0, a)
+            gram, (a, b, c) = product(z, half, half, 1.0, a), following
+            z = product(gram, gram, gram, c, b)
+            q = product(q, z, q, 1.0, a)
+        return q, 0.0
+
+
+def _cut(polynomials: Polynomials, lengths: tuple[int, ...]) -> Iterator[Polynomials]:
+    for length in cycle(lengths):
+        if not polynomials:
+            return
+        yield polynomials[:length]
+        polynomials = polynomials[length:]
+
+
+def choose(options: MatrixOptions, device: torch.device, symmetric: SymmetricProduct | None) -> Iteration:
+    """The choice depends on the kind of device, and never on a timing, so that a run can be repeated exactly.
+
+    Args:
+        options: A dtype that they name gets the iteration as it is written.
+        device: Where the matrices are.
+        symmetric: The back end's product for float16, if it has one.
+    """
+    if options.dtype is not None:
+        is_half = options.dtype == torch.float16
+        return Iteration(options.dtype, product=symmetric if symmetric and is_half else plain_product)
+    # The Gram form is too coarse in bfloat16. It saves work from these aspect ratios on.
+    if symmetric is not None:
+        return Iteration(torch.float16, 1.0, symmetric)
+    if device.type == "cuda":
+        return Iteration(torch.float16, 1.5)
+    if device.type != "cpu":
+        return Iteration(torch.bfloat16, is_centred=True)
+    # After `set_float32_matmul_precision("medium")`, float32 products are rounded as bfloat16 ones are.
+    if _torch.cpu_prefers_bfloat16() or torch.backends.mkldnn.matmul.fp32_precision == "bf16":  # type: ignore[attr-defined]
+        return Iteration(torch.bfloat16, product=_product_in_halves, is_centred=True)
+    return Iteration(torch.float32, 1.5, _product_in_halves)
+
+
+def _product_in_halves(
+    left: Tensor, right: Tensor, added: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0
+) -> Tensor:
+    """A `SymmetricProduct` that leaves out a quarter of X·Xᵀ, where X is long enough to repay the copies."""
+    _, side, depth = left.shape
+    if added is not None or side < 256 or depth < 2 * side:
+        return plain_product(left, right, added, alpha, beta)
+    half, result = side // 2, left.new_empty(len(left), side, side)
+    result[:, :half] = top = torch.bmm(left[:, :half], right)
+    result[:, half:, :half] = top[:, :, half:].mT
+    result[:, half:, half:] = torch.bmm(left[:, half:], right[:, :, half:])
+    return result
+
+
+def direction_dtype(options: MatrixOptions, device: torch.device, compute_dtype: torch.dtype) -> torch.dtype:
+    """What a direction is stored and sent in. float16 will not do, since its norm is not yet known."""
+    is_short = options.dtype == torch.bfloat16 or (options.dtype is None and device.type != "cpu")
+    return torch.bfloat16 if is_short and compute_dtype == torch.float32 else compute_dtype

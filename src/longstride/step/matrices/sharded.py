@@ -1,0 +1,153 @@
+"""The round of the weights on one device mesh: each matrix goes to one rank, and its update comes back."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from longstride import _gloo, _torch
+from longstride.step.matrices.boxes import Box, chunk, overlap, within
+from longstride.step.matrices.rounds import Round, balance, share_second_moments
+from longstride.step.matrices.stacks import Part, lay_out, room_for
+
+_own_groups: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
+
+
+class _Job(NamedTuple):
+    """What one rank orthogonalises of a tensor: all of it, or some layers of a stack.
+
+    Attributes:
+        pieces: Each box that it has in common with a shard, and the ranks that hold that shard.
+    """
+
+    box: Box
+    pieces: list[tuple[Box, list[int]]]
+
+
+class ShardedRound(Round):
+    """Two all-to-alls move all the matrices, whatever their number and shapes.
+
+    Args:
+        shards: This rank's part of each weight.
+        boxes: For each weight, every rank's box, in the order of the flattened mesh.
+    """
+
+    def __init__(
+        self,
+        shards: Sequence[Part],
+        boxes: Sequence[Sequence[Box]],
+        device: torch.device,
+        dtype: torch.dtype,
+        mesh: Any,
+    ) -> None:
+        scratch = torch.zeros(room_for(shards), dtype=dtype, device=device)
+        super().__init__(lay_out(shards, scratch), scratch)
+        self._shards, self._group, self._device = shards, _group_of(mesh), torch.device(mesh.device_type)
+        ranks = [dist.get_group_rank(self._group, rank) for rank in mesh.mesh.flatten().tolist()]
+        me, parts, jobs, own_boxes = dist.get_rank(self._group), [], [], []
+        for shard, by_place in zip(shards, boxes, strict=True):
+            by_rank = tuple(box for _, box in sorted(zip(ranks, by_place, strict=True)))
+            shape = tuple(max(box[dim].stop for box in by_rank) for dim in range(len(by_rank[0])))
+            for job in _jobs(shape, by_rank, shard.kind.options.matrices(shape).is_stack):
+                parts.append(_part(shard, shape, job.box))
+                jobs.append(job)
+                own_boxes.append(by_rank[me])
+        # What lies whole on some ranks, as experts often do, is orthogonalised on one of them.
+        candidates = [job.pieces[0][1] if len(job.pieces) == 1 else range(len(ranks)) for job in jobs]
+        owners = balance(parts, candidates, len(ranks))
+
+        mine = [part for part, owner in zip(parts, owners, strict=True) if owner == me]
+        self.scratch.append(torch.zeros(room_for(mine), dtype=dtype, device=device))
+        self._stacks = lay_out(mine, self.scratch[-1])
+        wholes = {id(part): whole for stack in self._stacks for part, whole in stack.items()}
+        self._there, self._back = (_Transfer(self._group, self._device, dtype) for _ in range(2))
+        for part, job, own_box, owner in zip(parts, jobs, own_boxes, owners, strict=True):
+            for box, holders in job.pieces:
+                sender = owner if owner in holders else holders[owner % len(holders)]
+                if me in holders:
+                    held = self.directions[part.entry.position][within(box, own_box)]
+                    self._there.outgoing[owner] += [held] * (me == sender)
+                    self._back.incoming[owner].append(held)
+                if me == owner:
+                    place = wholes[id(part)][within(box, job.box)]
+                    self._there.incoming[sender].append(place)
+                    for holder in holders:
+                        self._back.outgoing[holder].append(place)
+        _gloo.settle_at_exit()
+
+    def orthogonalise(self, tensors: Sequence[Any], skip: Tensor | None) -> None:
+        self._there.run()
+        super().orthogonalise(tensors, skip)
+        self._back.run()
+        share_second_moments(self._shards, self._stacks, tensors, self._group, self._device)
+
+
+@cache
+def _jobs(shape: tuple[int, ...], by_rank: tuple[Box, ...], is_stack: bool) -> list[_Job]:
+    holders: dict[Box, list[int]] = {}
+    for rank, box in enumerate(by_rank):
+        holders.setdefault(box, []).append(rank)
+    whole = tuple(map(range, shape))
+    layers = [whole[0]]
+    if is_stack:  # Cut it where the shards do, and further until there is a job for each rank.
+        cuts = list(dict.fromkeys(box[0] for box in by_rank if box[0]))
+        each = -(-len(by_rank) // max(1, len(cuts)))
+        layers = [chunk(cut, each, which) for cut in cuts for which in range(each)]
+    jobs = []
+    for box in filter(all, ((some, *whole[1:]) for some in layers)):
+        pieces = [(overlap(box, shard), ranks) for shard, ranks in holders.items()]
+        jobs.append(_Job(box, [(piece, ranks) for piece, ranks in pieces if all(piece)]))
+    return jobs
+
+
+def _part(shard: Part, shape: tuple[int, ...], box: Box) -> Part:
+    kind = shard.kind._replace(shape=tuple(map(len, box)), order=tuple(range(len(box))))
+    length = kind.options.moment_length(shape) or 0
+    return Part(shard.entry, kind, slice(length * box[0].start // shape[0], length * box[0].stop // shape[0]))
+
+
+class _Transfer:
+    """One all-to-all. Each of its lists has, for every rank, the views that go to it or come from it."""
+
+    def __init__(self, group: Any, device: torch.device, dtype: torch.dtype) -> None:
+        self._group, self._device, self._dtype = group, device, dtype
+        self.outgoing: list[list[Tensor]] = [[] for _ in range(dist.get_world_size(group))]
+        self.incoming: list[list[Tensor]] = [[] for _ in self.outgoing]
+
+    def run(self) -> None:
+        me = dist.get_rank(self._group)
+        _torch.copy_all(self.incoming[me], self.outgoing[me])
+        sent, sent_sizes, places, pieces = self._buffer(self.outgoing, me)
+        _torch.copy_all(places, pieces)
+        received, received_sizes, places, pieces = self._buffer(self.incoming, me)
+        dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=self._group)
+        _torch.copy_all(pieces, places)
+
+    def _buffer(
+        self, by_rank: list[list[Tensor]], me: int
+    ) -> tuple[Tensor, list[int], list[Tensor], list[Tensor]]:
+        """Memory for the other ranks' pieces, each rank's length in it, each piece's place, and the pieces."""
+        by_rank = [[] if rank == me else some for rank, some in enumerate(by_rank)]
+        pieces = [piece for some in by_rank for piece in some]
+        sizes = [sum(map(Tensor.numel, some)) for some in by_rank]
+        buffer = torch.empty(sum(sizes), dtype=self._dtype, device=self._device)
+        flat = buffer.split_with_sizes([piece.numel() for piece in pieces])
+        return buffer, sizes, list(map(Tensor.view_as, flat, pieces)), pieces
+
+
+def _group_of(mesh: Any) -> Any:
+    """A process group of all the mesh's ranks."""
+    axes = [axis for axis in range(mesh.ndim) if mesh.size(axis) > 1]
+    if len(axes) == 1:
+        return mesh.get_group(axes[0])
+    if mesh.size() == dist.get_world_size():
+        return dist.group.WORLD
+    # As with one stage of a pipeline. The other ranks are busy elsewhere, so only these make the group.
+    ranks, known = tuple(sorted(mesh.mesh.flatten().tolist())), _own_groups.setdefault(dist.group.WORLD, {})
+    if ranks not in known:
+        known[ranks] = dist.new_group(list(ranks), use_local_synchronization=True)
+    return known[ranks]

@@ -1,0 +1,178 @@
+"""Lays directions of one shape side by side in scratch memory, and orthogonalises them together."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from longstride import _torch
+from longstride.backends.protocol import Entry
+from longstride.rule.matrices import SCALES, SECOND_MOMENT, MatrixOptions
+from longstride.step.matrices.iteration import Iteration
+
+# In elements. This bounds the iteration's temporaries, and on the CPU keeps them in cache.
+_AT_ONCE = {"cpu": 1 << 20}
+_AT_ONCE_ELSEWHERE = 1 << 25
+_ALIGNMENT = 64
+
+
+class Kind(NamedTuple):
+    """All that directions must have in common to share a stack.
+
+    Attributes:
+        order: The dimensions, from the outermost in memory to the innermost. The kernels need the weight's.
+    """
+
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+    options: MatrixOptions
+    iteration: Iteration
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Part(NamedTuple):
+    """A weight, or some layers of one that is a stack. `moments` is their place in its second moment."""
+
+    entry: Entry
+    kind: Kind
+    moments: slice = slice(None)
+
+    def second_moment(self, tensors: Sequence[Any]) -> Tensor:
+        return tensors[self.entry.slots[SECOND_MOMENT]][self.moments]
+
+
+def room_for(parts: Sequence[Part]) -> int:
+    """How many elements of scratch `lay_out` needs."""
+    return sum(_aligned(len(alike) * kind.size) for kind, alike in by_kind(parts).items())
+
+
+def lay_out(parts: Sequence[Part], scratch: Tensor) -> list["Stack"]:
+    stacks, start = [], 0
+    for kind, alike in by_kind(parts).items():
+        size = len(alike) * kind.size
+        in_memory = scratch[start : start + size].view(len(alike), *(kind.shape[dim] for dim in kind.order))
+        stacks.append(Stack(alike, in_memory.movedim(_shifted(range(len(kind.order))), _shifted(kind.order))))
+        start += _aligned(size)
+    return stacks
+
+
+def by_kind(parts: Sequence[Part]) -> dict[Kind, list[Part]]:
+    alike: dict[Kind, list[Part]] = {}
+    for part in parts:
+        alike.setdefault(part.kind, []).append(part)
+    return alike
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def _shifted(dims: Sequence[int]) -> tuple[int, ...]:
+    return tuple(dim + 1 for dim in dims)
+
+
+class Stack:
+    """Parts of one kind, whose directions lie along the first dimension of `directions`."""
+
+    def __init__(self, parts: Sequence[Part], directions: Tensor) -> None:
+        self.parts, self._directions, self._kind = parts, directions, parts[0].kind
+        self._at_once = _AT_ONCE.get(directions.device.type, _AT_ONCE_ELSEWHERE)
+
+    def items(self) -> Iterator[tuple[Part, Tensor]]:
+        """Each part with its direction."""
+        return ((part, self._directions[index]) for index, part in enumerate(self.parts))
+
+    def orthogonalise(self, tensors: Sequence[Any], skip: Tensor | None) -> None:
+        """Replace each direction by its update. Where `skip` turns out true, no second moment changes."""
+        shape, order, options, _ = self._kind
+        if not self._kind.size:
+            return
+        matrices, directions = options.matrices(shape), self._directions
+        if order[0] == 0 and not matrices.is_stack and options.second_moment != "long":
+            # The order of a matrix's columns makes no difference, so channels-last needs no copy.
+            directions = directions.permute(0, *_shifted(order))
+        for start, stop in self._runs(tensors):
+            in_place = directions[start:stop]
+            ordered = in_place.contiguous()
+            layers = ordered.view(-1, sum(matrices.blocks), matrices.columns)
+            if options.second_moment is None:
+                for block in _blocks(layers, matrices.blocks):
+                    self._replace(block, None)
+            else:
+                kept = [part.second_moment(tensors) for part in self.parts[start:stop]]
+                moments = torch.stack(kept)
+                by_block = _blocks(moments.view(len(layers), -1), options.moment_lengths(matrices))
+                for block, its_moments in zip(_blocks(layers, matrices.blocks), by_block, strict=True):
+                    self._replace(block, its_moments)
+                moments = moments if skip is None else torch.where(skip, torch.stack(kept), moments)
+                _torch.copy_all(kept, list(moments))
+            if ordered is not in_place:
+                in_place.copy_(ordered)
+
+    def _runs(self, tensors: Sequence[Any]) -> Iterator[tuple[int, int]]:
+        """Stretches of parts that have gradients, and are few enough to go through the iteration together."""
+        start, most = 0, max(1, self._at_once // self._kind.size)
+        for is_idle, run in groupby(part.entry.is_idle(tensors) for part in self.parts):
+            stop = start + len(list(run))
+            if not is_idle:
+                yield from ((first, min(first + most, stop)) for first in range(start, stop, most))
+            start = stop
+
+    def _replace(self, matrices: Tensor, moments: Tensor | None) -> None:
+        _, _, options, iteration = self._kind
+        count, rows, columns = matrices.shape
+        scale, most = SCALES[options.scale](rows, columns), max(1, self._at_once // (rows * columns))
+        *earlier, (a, b, c) = options.polynomials
+        for first in range(0, count, most):
+            some = matrices[first : first + most]
+            normalised = torch.empty(some.shape, dtype=iteration.dtype, device=some.device)
+            torch.div(some, _divisors(some, options), out=normalised)
+            if (
+                moments is None
+            ):  # In the last step's coefficients, the scale costs neither a pass nor a rounding.
+                some.copy_(iteration.run(normalised, (*earlier, (scale * a, scale * b, scale * c))))
+            else:
+                update = iteration.run(normalised, options.polynomials)
+                factors = _evening_out(update, moments[first : first + most], options)
+                torch.mul(update, scale * factors, out=some)
+
+
+def _blocks(layers: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
+    """Views of the blocks along the second dimension, with equal ones joined along the first."""
+    if len(set(lengths)) == 1:
+        return [layers.view(-1, lengths[0], *layers.shape[2:])]
+    return layers.split(list(lengths), dim=1)
+
+
+def _divisors(matrices: Tensor, options: MatrixOptions) -> Tensor:
+    """What brings each matrix's singular values down to at most 1.
+
+    The norm is taken here, of the whole matrix, and not from the first stage's sums. Those cover all of a
+    tensor's blocks together, and their rounding depends on how the tensor is sharded.
+    """
+    dtype = torch.promote_types(matrices.dtype, torch.float32)
+    of_rows = torch.linalg.vector_norm(matrices, dim=2, keepdim=True, dtype=dtype)
+    norms = torch.linalg.vector_norm(of_rows, dim=1, keepdim=True)
+    if options.safety_factor != 1:
+        norms *= options.safety_factor
+    eps = max(options.eps, torch.finfo(dtype).tiny)  # So that a zero matrix stays zero.
+    return norms.clamp_(min=eps) if options.eps_clamp else norms.add_(eps)
+
+
+def _evening_out(update: Tensor, moments: Tensor, options: MatrixOptions) -> Tensor:
+    """Advance NorMuon's second moments. Return the factors that divide by their roots and keep each norm."""
+    by_column = options.second_moment == "long" and update.size(2) > update.size(1)
+    dim = 1 if by_column else 2
+    dtype = torch.promote_types(update.dtype, moments.dtype)
+    squares = torch.linalg.vector_norm(update, dim=dim, dtype=dtype).square_().to(moments.dtype)
+    moments.lerp_(squares / update.size(dim), 1 - options.beta2)
+    # These guards are those of dion and of nanochat, where the two forms come from.
+    roots = moments.sqrt() + 1e-8 if options.second_moment == "row" else moments.clamp(min=1e-10).sqrt()
+    before, after = squares.sum(1, keepdim=True), (squares / roots.square()).sum(1, keepdim=True)
+    return ((before / after.clamp(min=torch.finfo(after.dtype).tiny)).sqrt() / roots).unsqueeze(dim)
