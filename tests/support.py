@@ -24,10 +24,13 @@ RECIPES = {
     "LARC": {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01},
     "LAMB": {"lr": 0.02, "weight_decay": 0.01, "max_grad_norm": 1.0},
 }
+MUON = {"lr": 0.02, "ns_dtype": "float32", "second_moment": "row", "cautious_decay": True}
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 every_fused_backend = pytest.mark.parametrize("backend", FUSED)
 every_optimizer = pytest.mark.parametrize("name", RECIPES)
+# For the tests that do not count on one group for matrices and vectors alike.
+every_optimizer_and_muon = pytest.mark.parametrize("name", [*RECIPES, "Muon"])
 
 
 def device_of(backend):
@@ -36,7 +39,21 @@ def device_of(backend):
 
 
 def build(name, params, backend="auto", **changes):
+    if name == "Muon":
+        return ls.Muon(_vectors_to_adamw(list(params)), backend=backend, **MUON | changes)
     return getattr(ls, name)(params, backend=backend, **RECIPES[name] | changes)
+
+
+def _vectors_to_adamw(params):
+    """A group for each tensor, in the same order."""
+    groups = params if isinstance(params[0], dict) else [{"params": params}]
+    return [
+        {key: value for key, value in group.items() if key != "param_names"}
+        | {"params": [param]}
+        | ({"rule": "adamw"} if (param[1] if isinstance(param, tuple) else param).ndim < 2 else {})
+        for group in groups
+        for param in group["params"]
+    ]
 
 
 def tensors(shapes=((5, 7), (3,), (2, 3, 2, 2)), *, seed=0, backend="portable", dtype=torch.float32):

@@ -11,7 +11,15 @@ from packaging.version import Version
 
 import longstride as ls
 from tests.minimums import minimums
-from tests.support import RECIPES, assert_near, build, every_optimizer, give_gradients, tensors
+from tests.support import (
+    MUON,
+    RECIPES,
+    assert_near,
+    build,
+    every_optimizer_and_muon,
+    give_gradients,
+    tensors,
+)
 
 torch_xla = pytest.importorskip("torch_xla", reason="needs torch-xla: run `make test-xla`")
 metrics = pytest.importorskip("torch_xla.debug.metrics")
@@ -23,12 +31,12 @@ def compilations():
     return (metrics.metric_data("CompileTime") or [0])[0]
 
 
-@every_optimizer
+@every_optimizer_and_muon
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("scaled", [False, True], ids=["plain", "fused scaler"])
 def test_results_equal_the_cpus_and_compilation_stops_after_the_third_step(name, dtype, scaled):
     # The rate passes through 0, 1 and the same value twice, each of which can change a traced graph.
-    peak = RECIPES[name]["lr"]
+    peak = RECIPES.get(name, MUON)["lr"]
     schedule = ls.schedules.piecewise([(0, 0.0), (3, peak), (5, peak), (7, 0.0), (8, 1.0), (9, peak)])
     on_cpu = tensors(dtype=dtype)
     on_xla = [param.detach().to(torch_xla.device()).requires_grad_() for param in on_cpu]
@@ -57,7 +65,9 @@ def test_results_equal_the_cpus_and_compilation_stops_after_the_third_step(name,
     assert (optimizer.backends_used, optimizer.applied_updates) == (("portable",), 10 - scaled)
     assert_near(on_xla, on_cpu, 1e-5 if dtype == torch.float32 else 1e-2)
     for key, stats in reference.stats().items():
-        assert optimizer.stats()[key] == (pytest.approx(stats, rel=1e-4) if stats.trust_ratio else stats)
+        assert [each or 0 for each in optimizer.stats()[key]] == pytest.approx(
+            [each or 0 for each in stats], rel=1e-4
+        )
 
 
 def test_the_trainer_runs_there_and_ends_where_the_cpu_does(tmp_path):

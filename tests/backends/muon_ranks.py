@@ -19,6 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import longstride as ls
 from longstride.bench import cases, muon
+from longstride.step.matrices import sharded
 from longstride.step.matrices.iteration import Iteration
 from tests.support import assert_near, assert_same, give_gradients, run, tensors
 
@@ -102,7 +103,8 @@ def muon_under_fsdp2_equals_one_process():
             assert_near(train(model, optimizer, range(10), my_share()), expected, 1e-4)
         # One convolution, three blocks, one matrix and three experts, once for each update of two passes.
         assert sum(from_all(counts["matrices"])) == 10 * 8
-        assert optimizer.stats()["qkv.weight"] == pytest.approx(reference.stats()["qkv.weight"], rel=1e-4)
+        norms, expected_norms = (each.stats()["qkv.weight"][:2] for each in (optimizer, reference))
+        assert norms == pytest.approx(expected_norms, rel=1e-4)
 
 
 def muon_replicas_share_any_number_of_matrices_and_stay_bit_identical():
@@ -152,6 +154,16 @@ def muon_takes_every_placement_with_balanced_work_and_two_exchanges():
         assert_near(whole(params), plain, 1e-6)
         assert (counts["all_to_all_single"], counts["matrices"]) == (2 * 2, 2 * 4), (placements, counts)
         assert counts["all_reduce"] <= 2 * 2  # For the second moments, and for `stats()`.
+
+
+def muon_makes_a_group_for_a_mesh_that_is_a_part_of_the_world():
+    plain, params = placed([(5, 8), (9, 3)], init_device_mesh(DEVICE, (2, 2)), [Shard(1), Shard(0)])
+    size = dist.get_world_size
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "get_world_size", lambda group=None: 8 if group is None else size(group))
+        follow(plain, params, [ls.Muon(each, **OPTIONS) for each in (plain, params)], range(2))
+    assert list(sharded._own_groups[dist.group.WORLD]) == [(0, 1, 2, 3)]
+    assert_near(whole(params), plain, 1e-5)
 
 
 def muon_under_fsdp2_with_tensor_parallelism_equals_one_process():

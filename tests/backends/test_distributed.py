@@ -40,6 +40,7 @@ CHECKS = {
         "hybrid_sharding_equals_one_process",
         "muon_under_fsdp2_equals_one_process",
         "muon_takes_every_placement_with_balanced_work_and_two_exchanges",
+        "muon_makes_a_group_for_a_mesh_that_is_a_part_of_the_world",
         "muon_under_fsdp2_with_tensor_parallelism_equals_one_process",
     ],
 }

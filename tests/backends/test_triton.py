@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 import longstride as ls
 from longstride.backends import selection
-from longstride.backends.triton import kernels, self_check, source
+from longstride.backends.triton import kernels, self_check, source, symmetric
 from longstride.rule import stages
 from tests.support import (
     assert_near,
@@ -270,6 +270,18 @@ def test_auto_warns_once_and_gets_the_right_values_past_a_bad_kernel(
         run(optimizer, 3)
     assert (len(caught), optimizer.backends_used) == (1, ("portable",))
     assert_near(params_of(optimizer), run(build("LAMB", tensors(), "portable", lr=SCHEDULE), 3), 5e-6)
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_auto_takes_the_symmetric_product_only_if_it_is_sound(
+    is_sound, auto_means_triton, monkeypatch, recwarn
+):
+    monkeypatch.setattr(self_check, "product_fault", self_check.product_fault.__wrapped__)
+    if not is_sound:
+        monkeypatch.setattr(symmetric, "product", lambda left, right, *_: left @ right)
+    params = run(ls.Muon(tensors([(5, 7)], backend="triton", dtype=torch.bfloat16), lr=0.1), 2)
+    assert ["slower matrix products" in str(each.message) for each in recwarn] == [True] * (not is_sound)
+    assert_near(params, run(ls.Muon(tensors([(5, 7)], dtype=torch.bfloat16), lr=0.1), 2), 0.01)
 
 
 def test_triton_when_named_refuses_the_cpu_outside_its_interpreter(monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import longstride as ls
-from tests.support import RECIPES, assert_near, build, give_gradients, params_of, tensors, tolerance
+from tests.support import MUON, RECIPES, assert_near, build, give_gradients, params_of, tensors, tolerance
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def scheduled(name, backend, how, dtype=torch.float32):
     """An optimizer with two groups, and what to call after each of its steps."""
     first, second = tensors(((5, 7), (3,)), dtype=dtype)
     groups = [{"params": [first]}, {"params": [second], "weight_decay": 0.0}]
-    peak = RECIPES[name]["lr"]
+    peak = RECIPES.get(name, MUON)["lr"]
     schedule = ls.schedules.warmup(ls.schedules.cosine(peak, 0.0, steps=15), steps=4)
     optimizer = build(name, groups, backend, lr={"lr": schedule, "tensor": torch.tensor(peak)}.get(how, peak))
     if how == "lr":
@@ -49,6 +49,7 @@ def train(optimizer, advance, step, steps=20):
 
 
 CASES = [(name, "lr") for name in RECIPES] + [
+    ("Muon", "lr"),
     ("LAMB", "Scheduler"),
     ("AdamW", "tensor"),
     ("LARS", "OneCycleLR"),

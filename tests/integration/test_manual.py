@@ -13,7 +13,9 @@ ROOT = Path(__file__).parents[2]
 def test_porting_table_has_every_dialect_once_with_real_arguments_and_the_right_default():
     page = (ROOT / "docs" / "porting.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\|[^|]+\| `ls\.(\w+)` \| (\*\*)?`(\w+)`\** \|(.*)\|$", page, re.MULTILINE)
-    dialects = [(name, dialect) for name in RECIPES for dialect in getattr(ls, name)._rule.dialects]
+    dialects = [
+        (name, dialect) for name in [*RECIPES, "Muon"] for dialect in getattr(ls, name)._rule.dialects
+    ]
     assert sorted((name, dialect) for name, _, dialect, _ in rows) == sorted(dialects)
     for name, bold, dialect, arguments in rows:
         parameters = inspect.signature(getattr(ls, name)).parameters

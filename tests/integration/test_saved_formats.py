@@ -30,7 +30,7 @@ def assert_goes_on(optimizer, record, limit):
 def test_every_format_version_has_its_fixtures():
     for version in range(1, FORMAT_VERSION + 1):
         names = {path.stem for path in (FIXTURES / f"v{version}").iterdir()}
-        assert names >= {*RECIPES, "LAMB-bfloat16-scheduled", "whole"}
+        assert names >= {*RECIPES, "Muon", "LAMB-bfloat16-scheduled", "whole"}
 
 
 @pytest.mark.parametrize("backend", ["portable", "numba"])
@@ -38,6 +38,7 @@ def test_every_format_version_has_its_fixtures():
 def test_saved_state_goes_on_as_it_did_then(path, backend):
     record, name = torch.load(path, weights_only=True), path.stem.partition("-")[0]
     groups = [{"params": [pair]} for pair in zip(("weight", "bias"), record["weights"], strict=True)]
+    groups[1] |= {"rule": "adamw"} if name == "Muon" else {}
     optimizer = getattr(ls, name)(groups, lr=SCHEDULE if "scheduled" in path.stem else 9.0, backend=backend)
     optimizer.load_state_dict(record["optimizer"])
     # As tight for 16-bit weights: a lost remainder or master weight shows as one other rounding.

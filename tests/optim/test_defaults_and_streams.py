@@ -17,7 +17,7 @@ from tests.support import (
     build,
     device_of,
     every_backend,
-    every_optimizer,
+    every_optimizer_and_muon,
     give_gradients,
     params_of,
     run,
@@ -48,7 +48,7 @@ def with_gradients(backend, dtype=torch.float32):
 
 @every_default
 @every_backend
-@every_optimizer
+@every_optimizer_and_muon
 def test_an_optimizer_steps_saves_and_loads_alike_under_any_defaults(name, backend, device, dtype):
     def life(params, scale):
         options = {"lr": WARMUP, "max_grad_norm": 1.0, "fused_grad_scaler": True}

@@ -10,7 +10,7 @@ from tests.support import (
     build,
     device_of,
     every_backend,
-    every_optimizer,
+    every_optimizer_and_muon,
     give_gradients,
     params_of,
     run,
@@ -40,7 +40,7 @@ def test_the_fused_protocol_is_off_unless_asked_for():
 
 @every_backend
 @both_protocols
-@every_optimizer
+@every_optimizer_and_muon
 def test_an_overflow_moves_nothing_even_on_the_very_first_step(name, fused, backend):
     optimizer = build(name, tensors(backend=backend), backend, lr=SCHEDULE, fused_grad_scaler=fused)
     scaler, rates = torch.amp.GradScaler(device_of(backend)), []

@@ -12,7 +12,7 @@ from tests.support import (
     build,
     device_of,
     every_backend,
-    every_optimizer,
+    every_optimizer_and_muon,
     give_gradients,
     run,
     tensors,
@@ -105,7 +105,7 @@ def test_tensorflows_rmsprop_starts_at_one_and_has_eps_under_the_root(backend):
 
 
 @every_backend
-@every_optimizer
+@every_optimizer_and_muon
 def test_a_step_never_writes_the_gradients_and_tells_autograd_about_the_weights(name, backend):
     params = tensors(backend=backend)
     optimizer = build(name, params, backend, max_grad_norm=0.5, clip_grad_value=0.01, maximize=True)
@@ -118,7 +118,7 @@ def test_a_step_never_writes_the_gradients_and_tells_autograd_about_the_weights(
 
 
 @every_backend
-@every_optimizer
+@every_optimizer_and_muon
 def test_the_global_clip_equals_scaling_the_gradients_first(name, backend):
     def result(clip, scale):
         first, *others = params = tensors(backend=backend)

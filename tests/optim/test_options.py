@@ -5,7 +5,15 @@ import pytest
 import torch
 
 import longstride as ls
-from tests.support import RECIPES, assert_same, build, every_optimizer, run, snapshot, tensors
+from tests.support import (
+    RECIPES,
+    assert_same,
+    build,
+    every_optimizer_and_muon,
+    run,
+    snapshot,
+    tensors,
+)
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop"])
@@ -22,14 +30,21 @@ def test_the_drop_ins_have_torchs_signature_defaults_and_state_names(name):
     assert states[0] == states[1]
 
 
-@every_optimizer
+@every_optimizer_and_muon
 def test_every_option_is_in_the_signature_the_docstring_and_the_groups(name):
     kind = getattr(ls, name)
     arguments = set(inspect.signature(kind).parameters) - {"unknown"}
     assert arguments >= set(kind._rule.options)
     assert [argument for argument in arguments if argument not in kind.__doc__] == []
     group = build(name, tensors()).param_groups[0]
-    assert {type(group[option]) for option in kind._rule.options} <= {float, bool, tuple, type(None)}
+    assert {type(group[option]) for option in kind._rule.options} <= {
+        float,
+        int,
+        bool,
+        str,
+        tuple,
+        type(None),
+    }
 
 
 def test_an_option_left_unset_takes_the_dialects_value_and_none_turns_it_off():
@@ -141,7 +156,7 @@ def test_numpy_numbers_are_stored_as_plain_ones():
     assert [type(group[key]) for key in ("lr", "momentum", "nesterov")] == [float, float, bool]
 
 
-@every_optimizer
+@every_optimizer_and_muon
 def test_the_closure_runs_first_with_gradients_on_and_hooks_fire_once(name):
     params, calls = tensors(), []
     optimizer = build(name, params)

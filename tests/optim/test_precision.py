@@ -13,7 +13,7 @@ from tests.support import (
     build,
     device_of,
     every_backend,
-    every_optimizer,
+    every_optimizer_and_muon,
     give_gradients,
     run,
     snapshot,
@@ -40,7 +40,7 @@ def twins(name, backend, dtype):
 
 @every_backend
 @every_half
-@every_optimizer
+@every_optimizer_and_muon
 def test_half_weights_follow_the_float32_run_bit_for_bit(name, dtype, backend):
     half, single = twins(name, backend, dtype)
     visible, expected = run(half, 3), run(single, 3)

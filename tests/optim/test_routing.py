@@ -48,9 +48,8 @@ def test_each_kind_of_tensor_goes_its_way_and_takes_a_step():
         "normed.parametrizations.weight.original0",
         "experts_bias",
     ]
-    assert routes(model := Everything()) == dict.fromkeys(
-        [*to_adamw, "pos_table", "hidden.bias"], "adamw"
-    ) | {
+    model = Everything()
+    assert routes(model) == dict.fromkeys([*to_adamw, "pos_table", "hidden.bias"], "adamw") | {
         "grouped.weight": True,
         "normed.parametrizations.weight.original1": True,
         "experts": False,

@@ -15,7 +15,7 @@ from tests.support import (
     build,
     device_of,
     every_backend,
-    every_optimizer,
+    every_optimizer_and_muon,
     give_gradients,
     params_of,
     run,
@@ -37,7 +37,7 @@ def copies(params, device="cpu"):
 
 
 @every_backend
-@every_optimizer
+@every_optimizer_and_muon
 def test_a_state_is_plain_and_resumes_on_any_back_end(name, backend):
     original = build(name, tensors(), "numba", lr=WARM_UP)
     resumed = build(name, copies(run(original, 2), device_of(backend)), backend, lr=WARM_UP, weight_decay=0.7)
@@ -84,7 +84,7 @@ def small_model(dtype=torch.float32):
     return nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4)).to(dtype)
 
 
-@every_optimizer
+@every_optimizer_and_muon
 @pytest.mark.parametrize("lr", [0.05, torch.tensor(0.05), WARM_UP], ids=["number", "tensor", "schedule"])
 @pytest.mark.parametrize("flatten", [False, True])
 def test_the_dummy_step_of_distributed_checkpoints_leaves_no_trace(name, lr, flatten):

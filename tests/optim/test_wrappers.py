@@ -18,6 +18,7 @@ from tests.support import (
     assert_same,
     build,
     every_optimizer,
+    every_optimizer_and_muon,
     give_gradients,
     run,
     snapshot,
@@ -143,7 +144,7 @@ def test_a_pruned_bfloat16_parameter_needs_only_the_state_that_torch_has():
     assert not torch.equal(param, before)
 
 
-@every_optimizer
+@every_optimizer_and_muon
 def test_a_wrappers_keys_and_state_survive_a_save_and_change_no_step(name):
     plain, wrapped = build(name, two_groups()), build(name, two_groups())
     add_own_keys(wrapped)

@@ -4,6 +4,7 @@ import math
 from contextlib import suppress
 
 import pytest
+import torch
 from mlperf_logging.compliance_checker import mlp_compliance
 
 from longstride.train.errors import Diverged, TrainingError
@@ -43,11 +44,24 @@ LARS = 'name="lars", lr=10, momentum=0.9, trust_coefficient=0.003, no_adapt=[]'
         LARS,
         'name="larc", lr=0.5, momentum=0.9',
         'name="lamb", lr=0.1',
+        'name="muon", lr=0.02, adamw={lr=0.01, betas=[0.8, 0.95]}, row_blocks={"1.weight"=2}',
     ],
     ids=lambda optimizer: optimizer.split('"')[1],
 )
 def test_every_optimizer_learns_digits_at_a_large_batch(tmp_path, optimizer):
     assert large_batch_accuracy(tmp_path, optimizer) >= 0.93
+
+
+def test_both_of_muons_rates_follow_the_schedule_across_a_resume(tmp_path):
+    muon = 'optimizer={name="muon", lr=0.02, adamw={lr=3e-4}}'
+    for steps in (3, 6):
+        run(tmp_path, "digits", muon, f"max_steps={steps}")
+        saved = torch.load(tmp_path / "checkpoints" / f"step-{steps:08d}.pt")["optimizer"]["param_groups"]
+        first, *others = (group["lr"] for group in saved)
+        assert others == pytest.approx([0.015 * first] * 2)
+    assert first > logged(tmp_path, "lr")[3]  # It is still warming up.
+    with pytest.raises(TrainingError, match="Unknown option in adamw 'beta'. Did you mean 'betas'"):
+        run(tmp_path / "other", "digits", muon, "optimizer.adamw.beta=0.9")
 
 
 def test_the_same_lars_without_its_trust_ratio_does_not(tmp_path):
@@ -57,7 +71,7 @@ def test_the_same_lars_without_its_trust_ratio_does_not(tmp_path):
     assert accuracy < 0.5
 
 
-@pytest.mark.parametrize("name", ["fashion-sgd", "fashion-lars", "fashion-lamb"])
+@pytest.mark.parametrize("name", ["fashion-sgd", "fashion-lars", "fashion-lamb", "fashion-muon"])
 def test_the_fashion_recipes_learn(tmp_path, name):
     data = files.fashion_mnist(tmp_path / "data")
     outcome = run(tmp_path / "out", name, f"data.path={data}", "epochs=40", "eval_every=none")

@@ -22,7 +22,7 @@ from longstride.step.workspace import Workspace
 
 _RUN_ONCE = "Run this step once outside the CUDA graph before capturing it."
 
-# Nothing tells when a graph is gone, so its small buffers are kept for good.
+# Nothing tells when a graph is gone, so its plan's buffers are kept for good.
 _held: list[Any] = []
 
 

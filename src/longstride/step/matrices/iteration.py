@@ -94,22 +94,8 @@ def choose(options: MatrixOptions, device: torch.device, symmetric: SymmetricPro
         return Iteration(torch.bfloat16, is_centred=True)
     # After `set_float32_matmul_precision("medium")`, float32 products are rounded as bfloat16 ones are.
     if _torch.cpu_prefers_bfloat16() or torch.backends.mkldnn.matmul.fp32_precision == "bf16":  # type: ignore[attr-defined]
-        return Iteration(torch.bfloat16, product=_product_in_halves, is_centred=True)
-    return Iteration(torch.float32, 1.5, _product_in_halves)
-
-
-def _product_in_halves(
-    left: Tensor, right: Tensor, added: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0
-) -> Tensor:
-    """A `SymmetricProduct` that leaves out a quarter of X·Xᵀ, where X is long enough to repay the copies."""
-    _, side, depth = left.shape
-    if added is not None or side < 256 or depth < 2 * side:
-        return plain_product(left, right, added, alpha, beta)
-    half, result = side // 2, left.new_empty(len(left), side, side)
-    result[:, :half] = top = torch.bmm(left[:, :half], right)
-    result[:, half:, :half] = top[:, :, half:].mT
-    result[:, half:, half:] = torch.bmm(left[:, half:], right[:, :, half:])
-    return result
+        return Iteration(torch.bfloat16, is_centred=True)
+    return Iteration(torch.float32, 1.5)
 
 
 def direction_dtype(options: MatrixOptions, device: torch.device, compute_dtype: torch.dtype) -> torch.dtype:
