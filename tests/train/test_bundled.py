@@ -60,7 +60,7 @@ def test_both_of_muons_rates_follow_the_schedule_across_a_resume(tmp_path):
         first, *others = (group["lr"] for group in saved)
         assert others == pytest.approx([0.015 * first] * 2)
     assert first > logged(tmp_path, "lr")[3]  # It is still warming up.
-    with pytest.raises(TrainingError, match="Unknown option in adamw 'beta'. Did you mean 'betas'"):
+    with pytest.raises(TrainingError, match=r"Unknown option in adamw 'beta'\. Did you mean 'betas'"):
         run(tmp_path / "other", "digits", muon, "optimizer.adamw.beta=0.9")
 
 
