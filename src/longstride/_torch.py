@@ -29,6 +29,11 @@ def local_shards(tensors: Sequence[Tensor]) -> list[Tensor]:
     return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
 
 
+def with_local_shard(tensor: Any, shard: Tensor) -> Tensor:
+    """A DTensor like `tensor` that holds `shard`. `from_local` would move that to the mesh's device."""
+    return type(tensor)(shard, tensor._spec, requires_grad=False)
+
+
 def shard_specs(tensors: Sequence[Tensor]) -> list[Any]:
     """For each DTensor, an object that is equal only for the same mesh, placements and shape; else None."""
     return list(map(getattr, tensors, repeat("_spec"), repeat(None)))

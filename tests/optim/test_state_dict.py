@@ -127,3 +127,10 @@ def test_a_real_first_step_at_a_rate_of_zero_counts():
     optimizer.step()
     assert [state["step"].item() for state in optimizer.state.values()] == [1, 1, 1]
     assert optimizer.applied_updates == 1
+
+
+def test_betas_that_were_saved_as_a_list_are_a_tuple_again():
+    saved = (optimizer := build("AdamW", tensors())).state_dict()
+    saved["param_groups"][0]["betas"] = [0.5, 0.75]
+    optimizer.load_state_dict(saved)
+    assert optimizer.param_groups[0]["betas"] == (0.5, 0.75)

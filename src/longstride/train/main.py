@@ -128,6 +128,9 @@ def _finish(run: Run, progress: Progress, folder: Path, report: Reporter) -> dic
     }
     if run.noise is not None:
         details["noise_scale"] = run.noise.estimate().value
+    if recipe.strategy == "fsdp":
+        for state in run.optimizer.state.values():
+            state.clear()  # It is saved, and this makes room for gathering the weights.
     weights = final_weights(run.evaluated_task.model, cluster, folder)
     with cluster.together():
         if cluster.is_main:

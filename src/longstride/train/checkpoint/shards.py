@@ -3,6 +3,7 @@
 In the checkpoint's own file, a tensor on the meta device stands in for each one that is in the folder.
 """
 
+import mmap
 import pickle
 import warnings
 import zlib
@@ -19,6 +20,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed import tensor as dtensor
 
+from longstride import _torch
 from longstride.train.errors import TrainingError
 from longstride.train.storage import writing
 
@@ -43,11 +45,20 @@ def split(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
     def copy(key: str, value: Any) -> Any:
         if isinstance(value, dtensor.DTensor):
-            sharded[key] = value.detach().to("cpu", copy=True)
+            sharded[key] = _on_host_like(value)
+            _torch.local_shard(sharded[key]).copy_(_torch.local_shard(value).detach())
             return torch.empty(value.shape, dtype=value.dtype, device="meta")
         return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
 
     return {part: _map_by_key(copy, value, part) for part, value in state.items()}, sharded
+
+
+def _on_host_like(tensor: dtensor.DTensor) -> Tensor:
+    """An unset DTensor whose memory goes back to the system when it is freed. The C allocator would keep it."""
+    local = _torch.local_shard(tensor)
+    memory = mmap.mmap(-1, max(local.nbytes, local.itemsize), access=mmap.ACCESS_COPY)
+    flat = torch.frombuffer(memory, dtype=local.dtype)[: local.numel()]
+    return _torch.with_local_shard(tensor, flat.view(local.shape))
 
 
 def write(sharded: dict[str, Tensor], folder: Path, group: Any) -> dict[str, Any]:
@@ -87,7 +98,7 @@ def empty_like(saved: Any, param: Tensor) -> Any:
         return saved
     if isinstance(param, dtensor.DTensor):
         placed: Any = {"device_mesh": param.device_mesh, "placements": param.placements}
-        return dtensor.empty(saved.shape, dtype=saved.dtype, **placed)
+        return _on_host_like(dtensor.empty(saved.shape, dtype=saved.dtype, **placed))
     return torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
 
 
