@@ -266,6 +266,14 @@ def test_the_second_moment_and_cautious_decay_follow_their_formulas(backend, for
     assert_near([weight, optimizer.state[weight]["second_moment"]], [expected, moment.flatten()], 1e-5)
 
 
+def test_what_is_left_of_a_dead_units_momentum_does_not_reach_the_products():
+    gradient = with_spectrum("random", 8, 24)
+    gradient[0] *= 1e-20
+    update = update_for(gradient, ns_dtype="float32")
+    assert not update[0].any()
+    assert error(update, orthogonalised(gradient)) < 1e-5
+
+
 def test_the_clip_acts_on_gradients_and_the_step_does_not_depend_on_their_size():
     gradient = with_spectrum("random", 16, 512)
     gradient *= 0.5 / gradient.norm()

@@ -139,20 +139,15 @@ def select(model: nn.Module, wanted: Filter, argument: str) -> set[int]:
                 for pair in module.named_parameters(recurse=False)
             )
             chosen |= {id(param) for module, name, param in owned if _KINDS[item](module, name, param)}
-        elif item == "output" and not _matching(model, item):
-            chosen |= {id(param) for layer in _output_layers(model) for param in layer.parameters()}
         elif matched := _matching(model, item):
             chosen |= matched
+        elif item == "output":
+            chosen |= {id(param) for layer in _output_layers(model) for param in layer.parameters()}
         elif any(sign in item for sign in "*?["):
             warnings.warn(f"The pattern {item!r} in {argument} matches no parameter.", stacklevel=3)
         else:
-            raise ValueError(
-                unknown(
-                    f"kind or parameter in {argument}",
-                    item,
-                    [*_KINDS, "output", *dict(model.named_parameters())],
-                )
-            )
+            choices = [*_KINDS, "output", *dict(model.named_parameters())]
+            raise ValueError(unknown(f"kind or parameter in {argument}", item, choices))
     return chosen
 
 

@@ -75,10 +75,8 @@ def read(
                 f"The state of a group under {own.name} would go to one under {rule.of(ours).name}."
             )
         plain = own.checked(group)
-        needed, matrices = (
-            own.state(plain),
-            own.matrices and own.matrices(plain | {"dialect": group["dialect"]}),
-        )
+        needed = own.state(plain)
+        matrices = own.matrices(plain | {"dialect": group["dialect"]}) if own.matrices else None
         always_needed = own.state({name: option.default for name, option in own.options.items()})
         # timm's and apex's LAMB count steps for each group, not for each tensor.
         group_step = None if is_ours else group.pop(STEP, None)
@@ -93,9 +91,8 @@ def read(
             if values and always_needed and (missing := {*always_needed, STEP} - values.keys()):
                 raise ValueError(f"This state is damaged: that of {label} lacks {sorted(missing)}.")
             users_names |= entry.keys() - known
-            copies = _copied(
-                param, label, values, matrices.moment_length(param.shape, label) if matrices else None
-            )
+            moment_length = matrices.moment_length(param.shape, label) if matrices else None
+            copies = _copied(param, label, values, moment_length)
             state[param] = copies | {
                 name: _users_own(param, label, name, value)
                 for name, value in entry.items()

@@ -197,13 +197,9 @@ class Plan:
         self._directions: list[Tensor] = []
         for index, each in enumerate(self._rounds):
             for position, direction in each.directions.items():
-                entry, columns = (
-                    widened[position],
-                    (*described[position].columns, (DIRECTION, direction.dtype)),
-                )
-                widened[position] = entry._replace(
-                    slots=entry.slots | {DIRECTION: first_slot + len(self._directions)}
-                )
+                slots = widened[position].slots | {DIRECTION: first_slot + len(self._directions)}
+                columns = (*described[position].columns, (DIRECTION, direction.dtype))
+                widened[position] = widened[position]._replace(slots=slots)
                 described[position] = described[position]._replace(columns=columns, round=index)
                 self._directions.append(direction)
         addresses = [each.data_ptr() if memory.is_addressable(each) else 0 for each in self._directions]

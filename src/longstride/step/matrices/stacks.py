@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from longstride import _torch
 from longstride.backends.protocol import Entry
@@ -17,6 +18,8 @@ from longstride.step.matrices.iteration import Iteration
 _AT_ONCE = {"cpu": 1 << 20}
 _AT_ONCE_ELSEWHERE = 1 << 25
 _ALIGNMENT = 64
+# A dead unit's momentum decays until its squares are subnormal, and a CPU multiplies those 50 times as slowly.
+_NEGLIGIBLE = 1e-15
 
 
 class Kind(NamedTuple):
@@ -133,6 +136,8 @@ class Stack:
             some = matrices[first : first + most]
             normalised = torch.empty(some.shape, dtype=iteration.dtype, device=some.device)
             torch.div(some, _divisors(some, options), out=normalised)
+            if normalised.is_cpu and iteration.dtype == torch.float32:
+                normalised = functional.hardshrink(normalised, _NEGLIGIBLE)
             if (
                 moments is None
             ):  # In the last step's coefficients, the scale costs neither a pass nor a rounding.
