@@ -118,6 +118,10 @@ def sweep(
     out: OutOption = None,
     data: DataOption = None,
     overrides: SetOption = None,
+    widen: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="Add values of this key until no best is at an end. Repeatable."),
+    ] = None,
 ) -> None:
     """Try every combination of values, and choose on a validation split. It resumes, as train does."""
     from longstride.tune.flags import Flags
@@ -135,6 +139,7 @@ def sweep(
         out and out.expanduser(),
         by=by,
         jobs=jobs,
+        widen=widen or [],
         given=Flags(overrides or [], data),
     )
 

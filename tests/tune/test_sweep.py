@@ -62,6 +62,32 @@ def test_seeds_are_averaged_and_a_loss_is_minimised(longstride, recipe, tmp_path
     assert "an end of the grid in optimizer.lr" in printed
 
 
+def test_widening_finds_a_best_beyond_either_end_of_the_grid(longstride, recipe, tmp_path):
+    shared = "--over", "batch_size=10,60", "--widen", "optimizer.lr", "--set", "best_metric=loss"
+    chosen = []
+    for out, rates in {"low": "1e-4,1e-3", "high": "1e3,1e4"}.items():
+        printed = longstride("sweep", recipe, "--over", f"optimizer.lr={rates}", *shared, "--out", out)
+        assert "an end of the grid" not in printed
+        rows = summary(tmp_path / out)["rows"]
+        chosen.append({row["batch_size"]: row["optimizer.lr"] for row in rows if row["chosen"]})
+        for size, best in chosen[-1].items():
+            assert {best / 10, best * 10} <= {
+                row["optimizer.lr"] for row in rows if row["batch_size"] == size
+            }
+    assert chosen[0] == chosen[1]
+
+
+def test_widening_keeps_seeds_and_multiples_and_stops_where_the_recipe_does(longstride, recipe, tmp_path):
+    over = "--over", "optimizer.dampening=0.5x,1x", "--over", "seed=0,1", "--over", "optimizer.lr=1e3"
+    keys = "optimizer.momentum=0.5", "optimizer.dampening=0.4", "best_metric=loss"
+    printed = longstride(
+        "sweep", recipe, *over, *(f"--set={key}" for key in keys), "--widen=optimizer.dampening", "--out=out"
+    )
+    rows = summary(tmp_path / "out")["rows"]
+    assert [(row["optimizer.dampening"], row["runs"]) for row in rows] == [(0.2, 2), (0.4, 2), (0.8, 2)]
+    assert printed.count("optimizer.dampening cannot be widened to 4x") == 1
+
+
 def test_with_a_target_the_fewest_updates_win_and_the_knee_is_fitted(longstride, recipe, tmp_path):
     over = "--over", "batch_size=8,24,72", "--over", "optimizer.lr=1e-6,0.1,0.3"
     keys = "target_accuracy=0.8", "eval_every=1", "schedule=constant", "steps=40", "data.validation=50"
@@ -200,6 +226,9 @@ def test_names_can_be_swept_and_a_sweep_where_all_diverge_says_so(longstride, re
         ("--over model.name=2x", "not a number"),
         ("--over data.validation=10,20", "cannot be compared"),
         ("--over optimizer.lr=0.1,0.2 --by lr", "Unknown --by key 'lr'"),
+        ("--over optimizer.lr=0.1,0.2 --widen lr", "Unknown --widen key 'lr'"),
+        ("--over optimizer.lr=0,0.2 --widen optimizer.lr", "must be positive numbers"),
+        ("--over batch_size=8,16 --widen batch_size", "cannot be widened"),
         ("mine.toml", "Two recipes have one name"),
     ],
 )

@@ -106,6 +106,13 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
+def scaled(typed: str, value: float, factor: float) -> str:
+    """`factor` times a value, written as the value was: as a multiple, a whole number or a decimal."""
+    if multiple := _MULTIPLE.fullmatch(typed):
+        return f"{float(multiple[1]) * factor:.3g}x"
+    return str(round(value * factor)) if isinstance(value, int) else f"{value * factor:.3g}"
+
+
 def _split(text: str) -> list[str]:
     """Split at the commas that are outside brackets and quotes."""
     values, depth = [""], 0

@@ -15,7 +15,7 @@ from longstride._messages import printable, unknown
 from longstride.train.errors import TrainingError
 from longstride.train.report.reporter import say
 from longstride.train.storage import write_text
-from longstride.tune import choice, grid, knee, pictures, runner
+from longstride.tune import choice, grid, knee, pictures, runner, widening
 from longstride.tune.choice import Goal, Setting
 from longstride.tune.flags import Flags
 
@@ -28,6 +28,7 @@ def sweep(
     *,
     by: str | None = None,
     jobs: int = 1,
+    widen: Sequence[str] = (),
     given: Flags,
 ) -> dict[str, Any]:
     """Run the sweep, or what is left of it, and return what `sweep.json` holds. `load` applies `given`."""
@@ -41,12 +42,21 @@ def sweep(
         raise TrainingError(unknown("--by key", by, [*keys, "none"]))
     trials = grid.expand(sources, axes, load)
     choice.check_comparable(trials)
+    widener = widening.Widener(widen, sources, axes, load)
+    widener.check(trials, by)
 
     with runner.study_folder(out, f"{trials[0].source}-sweep") as folder:
         say(f"{len(trials)} runs, {jobs} at a time. Writing to {folder}")
         outcomes = runner.run_trials(trials, folder, jobs)
         goal = choice.goal_of(trials, outcomes)
         settings = choice.choose(trials, outcomes, goal, by)
+        for _ in range(widening.MOST_ROUNDS):
+            if not (more := widener.next_trials(settings, by)):
+                break
+            say(f"Widening the grid by {len(more)} {'run' if len(more) == 1 else 'runs'}.")
+            trials, outcomes = [*trials, *more], [*outcomes, *runner.run_trials(more, folder, jobs)]
+            goal = choice.goal_of(trials, outcomes)
+            settings = choice.choose(trials, outcomes, goal, by)
         for setting in settings:
             if setting.chosen and goal.target is None:
                 scores = [runner.score_on_test_set(trial, folder) for trial in setting.trials]
