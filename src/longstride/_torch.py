@@ -83,6 +83,12 @@ def copy_all(tensors: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(tensors, sources)
 
 
+def scale_all(tensors: list[Tensor], factor: Tensor) -> None:
+    """Multiply each tensor in place, in a few launches for all."""
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
 def add_all(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
     """The sum of each pair, in a few launches for all."""
     return list(torch._foreach_add(tensors, others))

@@ -63,13 +63,24 @@ def train(
     nproc: Annotated[int, typer.Option(metavar="N", help="Processes to start on this node.")] = 1,
     overrides: SetOption = None,
     progress: Annotated[bool, typer.Option(help="Show progress while training.")] = True,
+    origin: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="CHECKPOINT", help="Go on from another run, under a changed recipe."),
+    ] = None,
 ) -> None:
     """Train a recipe. Run again with the same --out, it resumes."""
     loaded = _load(recipe, data, overrides)
 
     from longstride.train import main
 
-    main.train(loaded, out and out.expanduser(), name=Path(recipe).stem, nproc=nproc, show_progress=progress)
+    main.train(
+        loaded,
+        out and out.expanduser(),
+        name=Path(recipe).stem,
+        nproc=nproc,
+        show_progress=progress,
+        origin=origin and origin.expanduser(),
+    )
 
 
 @app.command()

@@ -13,6 +13,7 @@ from longstride._values import as_number
 from longstride.schedules import Schedule, constant, scale, shift, updates
 from longstride.schedules.arguments import length
 from longstride.schedules.foreign import ScheduleLike, as_schedule
+from longstride.step.rates import warn_if_over
 
 _STATE_VERSION = 1
 
@@ -76,6 +77,7 @@ class Scheduler(LRScheduler):
         inner = updates.unwrapped(optimizer)
         position = updates.applied_updates(inner) if follow_updates else 0
         self._values_at(position, self._initial_values())
+        self._warn_if_over(position)
         if follow_updates:
             updates.watch(inner)
         self._go_to(position)
@@ -141,6 +143,11 @@ class Scheduler(LRScheduler):
         if self._follow_updates:
             # A copied or unpickled optimizer has lost its hooks.
             updates.watch(updates.unwrapped(self.optimizer))
+
+    def _warn_if_over(self, position: float) -> None:
+        group = self.optimizer.param_groups[0]
+        if position and self._option.key == "lr" and (schedule := self._first_schedule()) is not None:
+            warn_if_over(schedule, int(position), float(group["lr"]), group.get("lr_scale", 1.0))
 
     def _go_to(self, position: float, initial: list[float] | None = None) -> None:
         initial = initial or self._initial_values()

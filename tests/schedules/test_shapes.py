@@ -26,6 +26,7 @@ from longstride.schedules import (
     transformers,
     warmup,
     warp,
+    wsd,
 )
 
 FALL = linear(1.0, 0.0, steps=4)
@@ -42,6 +43,10 @@ BY_HAND = [
     (cosine(3.0, 1.0, steps=2, power=2), 2, [3, 1.5, 1, 1]),
     (exponential(1.0, factor=0.25, every=2), None, [1, 0.5, 0.25, 0.125]),
     (exponential(1.0, factor=0.5, every=1.5, staircase=True), None, [1, 1, 0.5, 0.25, 0.25]),
+    (wsd(2.0, 1.0, steps=5, warmup=2, decay=2), 5, [0, 1, 2, 2, 1.5, 1, 1]),
+    (wsd(1.0, steps=4, decay=3, curve="cosine"), 4, [1, 1, 0.75, 0.25, 0]),
+    (wsd(1.0, steps=4, decay=4, curve="sqrt"), 4, [1, 0.5, 1 - 0.5**0.5]),
+    (wsd(1.0, steps=2, decay=0), 2, [1, 1, 0]),
     (exponential(1.0, factor=0.0), None, [1, 0, 0]),
     (inverse_sqrt(6.0, timescale=1 / 3), None, [6, 3, 6 / 7**0.5]),
     (piecewise([(1, 1.0), (3, 2.0), (3, 5.0), (5, 0.0)]), 5, [1, 1, 1.5, 5, 2.5, 0, 0]),

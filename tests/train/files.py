@@ -89,3 +89,28 @@ def serve(folder, delay=0.0):
             yield f"http://127.0.0.1:{server.server_port}", requests
         finally:
             server.shutdown()
+
+
+def nanogpt(folder, tokens, name="train.bin", dtype="<u2"):
+    folder.mkdir(parents=True, exist_ok=True)
+    np.asarray(tokens, dtype).tofile(folder / name)
+    return folder / name
+
+
+def llmc(folder, tokens, name, magic=20240520, version=1):
+    header = np.array([magic, version, len(tokens), *[0] * 253], "<i4")
+    path = nanogpt(folder, [], name)
+    path.write_bytes(header.tobytes() + np.asarray(tokens, "<u2" if version == 1 else "<u4").tobytes())
+    return path
+
+
+def megatron(folder, documents, name="corpus", dtype="<u2"):
+    path = nanogpt(folder, np.concatenate(documents), f"{name}.bin", dtype)
+    lengths = np.array([len(each) for each in documents])
+    offsets = (lengths.cumsum() - lengths) * np.dtype(dtype).itemsize
+    header = struct.pack(
+        "<9sQBQQ", b"MMIDIDX", 1, {"<u2": 8, "<i4": 4}[dtype], len(lengths), len(lengths) + 1
+    )
+    arrays = lengths.astype("<i4"), offsets.astype("<i8"), np.arange(len(lengths) + 1, dtype="<i8")
+    path.with_suffix(".idx").write_bytes(header + b"".join(each.tobytes() for each in arrays))
+    return path

@@ -243,3 +243,54 @@ def loss_that_notes_compiling(outputs, targets):
     if torch.compiler.is_compiling():
         compiled_passes.add_(1)
     return nn.functional.cross_entropy(outputs, targets)
+
+
+def uneven_sequences():
+    """Sequences of 100 tokens, of which none, one or all count."""
+    tokens = torch.randint(11, (6, 100), generator=torch.Generator().manual_seed(0))
+    targets = tokens.roll(1, 1)
+    for row, counted in zip(targets, (0, 1, 100, 0, 7, 0), strict=True):
+        row[counted:] = -100
+    return TensorDataset(tokens, targets), TensorDataset(tokens, targets)
+
+
+def bigrams():
+    model = nn.Embedding(11, 11)
+    nn.init.normal_(model.weight, generator=torch.Generator().manual_seed(0))
+    return model
+
+
+def mean_over_tokens(outputs, targets):
+    return nn.functional.cross_entropy(outputs.flatten(0, 1), targets.flatten())
+
+
+def noting_loss(outputs, targets):
+    """Cross-entropy that writes each training pass's targets to a file of this rank's in the folder NOTES."""
+    if outputs.requires_grad:
+        with Path(os.environ["NOTES"], f"{RANK}.jsonl").open("a") as file:
+            print(targets.tolist(), file=file)
+    return troubled_loss(outputs.flatten(0, 1), targets.flatten())
+
+
+class TwoModes(torch.optim.SGD):
+    """As a schedule-free optimizer does, it has other weights for evaluation: here, their negatives."""
+
+    sign = 1
+
+    def _turn_to(self, sign):
+        for param in (param for group in self.param_groups for param in group["params"]):
+            param.data *= sign * self.sign
+        self.sign = sign
+
+    def train(self):
+        self._turn_to(1)
+
+    def eval(self):
+        self._turn_to(-1)
+
+
+rows = []
+
+
+def track(row):
+    rows.append(row)

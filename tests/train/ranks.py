@@ -68,7 +68,8 @@ def work(folder):
             patch.chdir(folder)
             _arrange(recipe, patch)
             try:
-                main.train(validate(recipe, name), Path(name), show_progress=False)
+                origin = Path(recipe.pop("from")) if "from" in recipe else None
+                main.train(validate(recipe, name), Path(name), show_progress=False, origin=origin)
                 if recipe.get("strategy") != "fsdp":
                     values = b"".join(p.detach().numpy().tobytes() for p in runs[-1].model.parameters())
                     seen["digest"] = hashlib.sha256(values).hexdigest()

@@ -82,6 +82,31 @@ def test_muon_replays_as_it_runs_eagerly(tmp_path, on_device):
     assert_same_run(tmp_path / "True", tmp_path / "False")
 
 
+def test_gpt_replays_with_scheduled_options_and_so_does_a_mean_over_tokens(tmp_path, on_device):
+    data = {
+        "name": "tokens",
+        "path": str(files.nanogpt(tmp_path, range(99))),
+        "vocab_size": 99,
+        "sequence_length": 4,
+    }
+    schedule = {"momentum": {"name": "linear", "end": 0.5}, "weight_decay": "cosine"}
+    keys = {
+        "optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.1},
+        "schedule": schedule,
+    }
+    gpt = table(data=data, model={"name": "gpt", "layers": 1, "width": 4, "heads": 1}, **keys)
+    uneven = table(
+        data=f"{OWN}:uneven_sequences", model=f"{OWN}:bigrams", average_over="tokens", batch_size=3, **keys
+    )
+    for name, recipe in {"gpt": gpt, "uneven": uneven}.items():
+        for graphs in (False, True):
+            assert (
+                run(tmp_path / name / str(graphs), on_device(recipe, cuda_graphs=graphs))["cuda_graphs"]
+                == graphs
+            )
+        assert_same_run(tmp_path / name / "True", tmp_path / name / "False")
+
+
 def test_replays_skip_what_overflows_in_float16_as_eager_updates_do(tmp_path, on_device):
     # The gradients are so large that the scale must fall for longer than the warm-up lasts.
     loss = {"name": f"{OWN}:absolute_error", "scale": 200.0}

@@ -117,7 +117,7 @@ def _pace_of_loop(update: Callable[[], None], recipe: Recipe, device: torch.devi
             torch.cuda.synchronize(device)
         return perf_counter()
 
-    updates = (recipe.max_steps or 0) // 2
+    updates = int(recipe.max_steps or 0) // 2
     start = run(3)
     return updates * recipe.batch_sizes[0] / (run(updates) - start)
 

@@ -13,12 +13,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from longstride import _torch
 from longstride.backends.control import NORM, Signals
 from longstride.optim import assigned_groups, loading, new_group, options, stats
+from longstride.optim.depth import DEPTH
 from longstride.rule.contract import Group, Options, Rule
 from longstride.rule.options import switch
 from longstride.step.counts import APPLIED, SKIPPED
 from longstride.step.gather import keys_of
 from longstride.step.plan import Deferred
-from longstride.step.rates import Schedule
+from longstride.step.rates import Schedule, warn_if_over
 from longstride.step.settings import SettingsReader
 from longstride.step.stepper import Stepper
 
@@ -28,8 +29,8 @@ LearningRate = float | Tensor | Schedule
 class FusedOptimizer(torch.optim.Optimizer):
     """A subclass names its rule, and hands its constructor's `locals()` to this one.
 
-    With `_applies_lr_scale`, a new group whose rate is a number has its `lr_scale` multiplied into that and
-    removed. Otherwise the key waits for a scheduler, as it does in timm.
+    With `_applies_lr_scale`, or if it comes from `layer_decay`, a new group whose rate is a number has its
+    `lr_scale` multiplied into that and removed. Otherwise the key waits for a scheduler, as it does in timm.
     """
 
     _rule: ClassVar[Rule]
@@ -110,6 +111,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         applied, skipped = self._counter.read()
         group = self._resolved(param_group, groups)
         schedule = new_group.schedule_of(group, new_group.as_schedule(self.defaults["lr"]))
+        if callable(group["lr"]) and schedule not in self._counter.rates.schedules:
+            warn_if_over(group["lr"], applied, group["lr"](0))
         group["lr"] = new_group.first_rate(schedule or group["lr"], applied, group, groups)
         # torch's checks of the parameters, which append the group if it passes.
         super().add_param_group(group)
@@ -179,9 +182,16 @@ class FusedOptimizer(torch.optim.Optimizer):
             groups, loaded = loading.read(
                 saved, self._rule, live, has_schedule=any(self._counter.rates.schedules)
             )
-            if self._applies_lr_scale:
-                loading.match_lr_scales(groups, live, self._counter.rates.schedules)
+            schedules = self._counter.rates.schedules
+            for group, ours, schedule in zip(groups, live, schedules, strict=True):
+                if self._applies_lr_scale or DEPTH in ours:
+                    loading.match_lr_scale(group, ours, has_schedule=schedule is not None)
             SettingsReader(self._rule).read(groups)
+            for group, schedule in zip(groups, schedules, strict=True):
+                if schedule and warn_if_over(
+                    schedule, group[APPLIED], group["lr"], group.get("lr_scale", 1.0)
+                ):
+                    break
             state.update(loaded)
             self._stepper.leave_device(because="A state has been loaded")
             rates.extend(group["lr"] for group in self.param_groups)
@@ -263,7 +273,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         group = new_group.resolved(given, self._rule, self.defaults, others, self.backend)
         if self._rule.of(group) is self._rule:
             self._check_new_group(group)
-        if self._applies_lr_scale:
+        if self._applies_lr_scale or DEPTH in group:
             new_group.apply_lr_scale(group)
         return group
 

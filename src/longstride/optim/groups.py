@@ -9,6 +9,8 @@ from typing import Any
 from torch import nn
 
 from longstride._messages import unknown
+from longstride._values import as_number
+from longstride.optim.depth import with_layer_decay
 
 Filter = str | Iterable[str] | Callable[[str, nn.Parameter], bool] | None
 
@@ -53,7 +55,11 @@ _KINDS = {"bias": _is_bias, "norm": _is_norm, "embedding": _is_embedding}
 
 
 def param_groups(
-    model: nn.Module, *, no_decay: Filter = ("bias", "norm"), no_adapt: Filter = ("bias", "norm")
+    model: nn.Module,
+    *,
+    no_decay: Filter = ("bias", "norm"),
+    no_adapt: Filter = ("bias", "norm"),
+    layer_decay: float | None = None,
 ) -> list[dict[str, Any]]:
     """Parameter groups that exempt some tensors from weight decay and from the trust ratio.
 
@@ -65,6 +71,9 @@ def param_groups(
         no_decay: What gets `weight_decay=0`. Either kinds ("bias", "norm", "embedding", "output") and
             patterns for full names ("*.pos_embed"), or a function of a parameter's name and the parameter.
         no_adapt: What gets `adapt=False`, in the same form. Optimizers without a trust ratio ignore it.
+        layer_decay: For fine-tuning. The head gets the whole rate, and each earlier block this share of the
+            next one's. Our optimizers apply that to a number or a schedule. With another library's, drive the
+            rate with `ls.Scheduler` or a scheduler of timm, which read the groups' `lr_scale`.
 
     Example:
         >>> import torch, longstride as ls
@@ -74,6 +83,9 @@ def param_groups(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"param_groups takes a torch.nn.Module, not {type(model).__name__}.")
+    decay = None if isinstance(layer_decay, bool) else as_number(layer_decay)
+    if layer_decay is not None and not (decay is not None and 0 < decay <= 1):
+        raise ValueError(f"layer_decay must be above 0 and at most 1, not {layer_decay!r}.")
     undecayed = select(model, no_decay, "no_decay") | declared_undecayed(model)
     unadapted = select(model, no_adapt, "no_adapt")
     groups: dict[tuple[bool, bool], dict[str, Any]] = {}
@@ -83,7 +95,8 @@ def param_groups(
         group = groups.setdefault(key, {"params": [], "param_names": [], **exemptions})
         group["params"].append(param)
         group["param_names"].append(name)
-    return [groups[key] for key in sorted(groups)]
+    ordered = [groups[key] for key in sorted(groups)]
+    return ordered if decay is None else with_layer_decay(ordered, model, decay)
 
 
 def regrouped(saved: Sequence[dict[str, Any]], live: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]]:

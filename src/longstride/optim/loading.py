@@ -127,13 +127,12 @@ def read(
     return [group | identity(rule, group) | counts for group in groups], state
 
 
-def match_lr_scales(loaded: Sequence[Group], live: Sequence[Group], schedules: Sequence[Any]) -> None:
+def match_lr_scale(loaded: Group, live: Group, *, has_schedule: bool) -> None:
     """Where a number has the `lr_scale` multiplied in and a schedule does not, a run may go from one to the other."""
-    for group, ours, schedule in zip(loaded, live, schedules, strict=True):
-        if "lr_scale" in ours:
-            group.setdefault("lr_scale", ours["lr_scale"])
-        elif schedule is None:
-            group.pop("lr_scale", None)
+    if "lr_scale" in live:
+        loaded.setdefault("lr_scale", live["lr_scale"])
+    elif not has_schedule:
+        loaded.pop("lr_scale", None)
 
 
 def _unowned_keys(saved: Mapping[str, Any]) -> set[Any]:

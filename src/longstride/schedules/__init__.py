@@ -18,6 +18,7 @@ from longstride.schedules.shapes import (
     linear,
     piecewise,
     polynomial,
+    wsd,
 )
 
 __all__ = [
@@ -48,5 +49,6 @@ __all__ = [
     "transformers",
     "warmup",
     "warp",
+    "wsd",
     "xla",
 ]

@@ -19,9 +19,10 @@ from longstride.schedules.shapes import (
     linear,
     piecewise,
     polynomial,
+    wsd,
 )
 
-_SHAPES = (constant, linear, polynomial, cosine, exponential, inverse_sqrt, piecewise)
+_SHAPES = (constant, linear, polynomial, cosine, wsd, exponential, inverse_sqrt, piecewise)
 _COMBINATORS = (warmup, concat, repeat, shift, scale, clamp, lasting, add, warp)
 _BUILDERS: dict[str, Callable[..., Schedule]] = {kind.__name__: kind for kind in _SHAPES + _COMBINATORS}
 _BUILDERS |= PRESETS

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from bisect import bisect_right
 from dataclasses import KW_ONLY, dataclass
 from operator import itemgetter
-from typing import cast
+from typing import Literal, cast
 
 from longstride.schedules.arguments import Flag, Length, NonNegative, Number, Period, Points, Positive
 from longstride.schedules.base import ROUNDING, Schedule, raised
@@ -129,6 +129,59 @@ class cosine(Ramp):
         return self.end + (self.start - self.end) * math.pow(
             (1 + math.cos(math.pi * progress)) / 2, self.power
         )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class wsd(Schedule):
+    """Warm-up, stable, decay: a line from 0 to `start`, that value, and at the end a fall to `end`.
+
+    The stable part does not depend on the run's length, so a run can be extended, or cooled down from any
+    checkpoint in it.
+
+    Args:
+        start: The stable value.
+        end: The value from update `steps` on.
+        steps: The whole length, in updates.
+        decay: The length of the fall.
+        warmup: The length of the rise.
+        curve: The fall's shape: "linear", "cosine", or "sqrt" for 1 - √p.
+
+    Example:
+        >>> [wsd(1.0, steps=6, warmup=2, decay=2)(k) for k in range(7)]
+        [0.0, 0.5, 1.0, 1.0, 1.0, 0.5, 0.0]
+    """
+
+    start: Number
+    end: Number = 0.0
+    _: KW_ONLY
+    steps: Length
+    decay: Length
+    warmup: Length = 0
+    curve: Literal["linear", "cosine", "sqrt"] = "linear"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.warmup + self.decay > self.steps:
+            raise ValueError(
+                f"The decay ({self.decay}) is longer than what the warm-up leaves ({self.steps - self.warmup})."
+            )
+
+    @property
+    def length(self) -> float:
+        return self.steps
+
+    def _at(self, k: float) -> float:
+        if k >= self.steps:
+            return self.end
+        if k <= self.steps - self.decay:
+            return self.start * k / self.warmup if k < self.warmup else self.start
+        progress = 1 - (self.steps - k) / self.decay
+        if self.curve != "linear":
+            progress = math.sqrt(progress) if self.curve == "sqrt" else (1 - math.cos(math.pi * progress)) / 2
+        return self.start + (self.end - self.start) * progress
+
+    def _constant_from(self) -> float:
+        return self.steps
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,6 +1,7 @@
 """Each group's rate: what its schedule or its `lr` gives, and where a device finds that."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
@@ -36,6 +37,25 @@ def rate_or_nan(schedule: Schedule, update: int) -> float:
         return scheduled_rate(schedule, update)
     except Exception:
         return math.nan
+
+
+def warn_if_over(schedule: Schedule, update: int, expected: float, scale: float = 1.0) -> bool:
+    """Warn of a schedule that takes over at `update` though it has ended by then, as a fresh cool-down would have.
+
+    `expected` is the rate that shows that nothing is amiss, such as the one that a finished run had saved.
+    """
+    if not update:
+        return False
+    rate, length = rate_or_nan(schedule, update), getattr(schedule, "length", None)
+    is_over = length <= update if isinstance(length, Real) else rate == 0 == rate_or_nan(schedule, update + 1)
+    if not is_over or math.isclose(rate * scale, expected, rel_tol=1e-6):
+        return False
+    warnings.warn(
+        f"The optimizer is at update {update:,}, and its schedule is read there: it has ended, and gives a rate of "
+        f"{rate:g}. For a schedule that is to start now, give ls.schedules.shift(schedule, steps={update}).",
+        stacklevel=2,
+    )
+    return True
 
 
 def rate_scale(group: Group) -> float:

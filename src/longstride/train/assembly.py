@@ -18,10 +18,11 @@ from longstride.train.data.mixing import Mixer
 from longstride.train.distributed import large_models, parallel
 from longstride.train.distributed.batch_norm import synchronize_batch_norm
 from longstride.train.distributed.cluster import Cluster
+from longstride.train.language import check_suits_text, choose_average
 from longstride.train.models import build_model
 from longstride.train.recipe.keys import Recipe
 from longstride.train.task import Task
-from longstride.train.try_out import check_suits_masked_text, try_out
+from longstride.train.try_out import try_out
 
 # Each size of micro-batch is compiled apart, and a sweep takes many runs in one process.
 _MOST_COMPILATIONS = 1024
@@ -32,6 +33,7 @@ class Assembled(NamedTuple):
     parallel_task: nn.Module
     evaluated_task: Task
     mixer: Mixer | None
+    notes: list[str]
 
 
 def assemble(
@@ -46,6 +48,7 @@ def assemble(
 ) -> Assembled:
     """Every rank calls this."""
     is_sharded = recipe.strategy == "fsdp" and cluster.world_size > 1
+    notes: list[str] = []
 
     def build(on_meta: bool = False) -> nn.Module:
         cluster.seed(recipe.seed)
@@ -53,15 +56,16 @@ def assemble(
 
     def check(device: torch.device) -> Mixer | None:
         on_device = map_tensors(lambda tensor: tensor.to(device), sample)
+        choose_average(recipe, task, data, sample.targets)
         mixer = try_out(recipe, task, on_device, len(data.train), device)
         if data.vocab_size is not None:
             with warnings.catch_warnings(action=None if cluster.is_main else "ignore"):
-                check_suits_masked_text(recipe, task.model, on_device.inputs, data.vocab_size, resuming)
+                check_suits_text(recipe, task.model, on_device.inputs, data, resuming)
         return mixer
 
     def initialize() -> None:
         if recipe.init_weights is not None and not resuming:
-            load_weights(task.model, Path(recipe.init_weights).expanduser())
+            notes.append(load_weights(task.model, Path(recipe.init_weights).expanduser()))
 
     with cluster.together():
         loss = objective.build_loss(recipe.loss)
@@ -106,8 +110,9 @@ def assemble(
     return Assembled(
         task=task,
         parallel_task=task if is_sharded or cluster.world_size == 1 else parallel.replicate(task, recipe),
-        evaluated_task=task if average is None else Task(average, task.measures, cluster.device, precision),
+        evaluated_task=task if average is None else task.with_model(average, cluster.device, precision),
         mixer=mixer,
+        notes=notes,
     )
 
 

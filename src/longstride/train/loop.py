@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, nullcontext
 from functools import partial
 
+from longstride import _torch
 from longstride._signals import stopped_by
 from longstride.train.average import update_average
 from longstride.train.checkpoint.files import Progress
@@ -52,18 +53,18 @@ def fit(run: Run, progress: Progress, saver: Saver, report: Reporter, vote: Stop
             evaluates = due(recipe.eval_every, step + 1)
             saves = due(recipe.checkpoint_every, step + 1) or progress.best_step == step + 1
             # With loss scaling or CUDA graphs only the device knows the count, so asking for it is a wait.
-            lr = run.schedule(run.optimizer.applied_updates) if logs else None
+            lr = run.schedule(run.updater.applied_updates(step)) if logs else None
 
-            update(run, batches, step)
+            grad_norm = update(run, batches, step, measures=logs)
             progress.step += 1
 
             # In most updates the host reads nothing, and goes on to queue the next one.
             stopping, loss = vote.poll(), None
             if logs or evaluates or saves or stopping:
                 loss, stopping = read_loss(run, steps.start), vote.settle()
-                progress.backend = "+".join(run.optimizer.backends_used) or progress.backend
+                progress.backend = run.updater.backends_used or progress.backend
             progress.seconds += time.perf_counter() - started
-            report.update(progress, loss, lr)
+            report.update(progress, loss, lr, grad_norm)
 
             if evaluates and not stopping:
                 saver.wait()  # The loader must not fork its workers while a thread is saving.
@@ -76,8 +77,12 @@ def fit(run: Run, progress: Progress, saver: Saver, report: Reporter, vote: Stop
                 return
 
 
-def update(run: Run, batches: Iterator[MicroBatch], step: int) -> None:
-    """Take one update. The replayer calls the function that it is given, or replays a CUDA graph of it."""
+def update(run: Run, batches: Iterator[MicroBatch], step: int, measures: bool = False) -> float | None:
+    """Take one update, and return the gradient's norm if it `measures` that.
+
+    The replayer calls the function that it is given, or replays a CUDA graph of it.
+    """
+    run.updater.set_options(step)
     for batch in batches:
         run.cluster.seed(derive_seed("forward", run.recipe.seed, step, batch.piece.position))
         run.replayer.run_pass(partial(accumulate, run), batch)
@@ -85,10 +90,14 @@ def update(run: Run, batches: Iterator[MicroBatch], step: int) -> None:
             break
         run.cluster.keep_pace()
 
+    if run.task.targets_in_example is not None:  # Only now is it known how many tokens the batch has counted.
+        _torch.scale_all(_torch.local_shards(run.updater.gradients()), run.tally.correct_for_tokens())
+    grad_norm = run.updater.measure_grad_norm() if measures else None
     run.replayer.run_step(partial(apply_gradients, run))
     if run.average is not None and run.recipe.weight_average is not None:
         update_average(run.average, run.model, run.recipe.weight_average, step + 1)
     run.cluster.keep_pace()
+    return grad_norm
 
 
 def accumulate(run: Run, batch: MicroBatch) -> None:
@@ -103,11 +112,12 @@ def accumulate(run: Run, batch: MicroBatch) -> None:
             run.scaler.scale(loss * run.cluster.world_size).backward()
     if piece.examples:
         run.tally.add(loss)
+        if run.task.targets_in_example is not None:
+            run.tally.weight += run.task.weight_of(targets) / piece.batch_size
 
 
 def apply_gradients(run: Run) -> None:
-    run.scaler.step(run.optimizer)
-    run.scaler.update()
+    run.updater.step()
     run.optimizer.zero_grad(set_to_none=not run.replayer.needs_gradients_in_place)
     run.tally.end_update()
 

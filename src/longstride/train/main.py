@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from longstride import _launcher, _signals, _torch
-from longstride.train.checkpoint.files import Progress, read_latest
+from longstride.train.checkpoint import export
+from longstride.train.checkpoint.branching import branch
+from longstride.train.checkpoint.files import BEST, Progress, read_latest
 from longstride.train.checkpoint.restoring import restore
 from longstride.train.checkpoint.saving import Saver
 from longstride.train.checkpoint.weights import final_weights
@@ -18,7 +20,7 @@ from longstride.train.distributed.cluster import join
 from longstride.train.distributed.launch import launch
 from longstride.train.distributed.stopping import StopVote
 from longstride.train.errors import Diverged, Interrupted, TrainingError
-from longstride.train.folder import claim_folder
+from longstride.train.folder import claim_folder, remove_outdated
 from longstride.train.graphs import cuda
 from longstride.train.loop import fit, reached_target
 from longstride.train.recipe.keys import Recipe
@@ -34,6 +36,7 @@ def train(
     name: str = "run",
     nproc: int = 1,
     show_progress: bool = True,
+    origin: Path | None = None,
 ) -> dict[str, Any]:
     """Run a recipe, or resume it if `out` holds its checkpoints, and return what `result.json` holds.
 
@@ -45,6 +48,7 @@ def train(
         name: What a new folder is named after.
         nproc: The number of ranks to start on this node.
         show_progress: Whether to show the bar, or the lines that replace it off a terminal.
+        origin: Another run's checkpoint or folder to go on from, unless `out` has checkpoints of its own.
 
     Raises:
         TrainingError: For bad input or a failed run; `Diverged` and `Interrupted` are kinds of it.
@@ -54,7 +58,9 @@ def train(
     if nproc > 1:
         if placement := _launcher.placement():
             raise TrainingError(f"{placement.launcher} has started the ranks already. Leave out --nproc.")
-        return launch(partial(train, recipe, out, name=name, show_progress=show_progress), nproc)
+        return launch(
+            partial(train, recipe, out, name=name, show_progress=show_progress, origin=origin), nproc
+        )
 
     with (
         join(recipe) as cluster,
@@ -64,21 +70,25 @@ def train(
     ):
         if cluster.device.type == "cuda":
             torch.backends.cudnn.benchmark = True
-        saved = read_latest(folder, recipe, cluster)
+        saved = read_latest(folder, recipe, cluster, origin)
         # A resumed run goes on with the normalisation that it began with.
         normalization = MODELS_OWN if saved is None else saved.state.get("normalization")
         run = prepare(
             recipe, cluster, resuming=saved is not None, normalization=normalization, scratch=folder
         )
-        progress = Progress() if saved is None else restore(run, saved)
+        progress = Progress() if saved is None else (branch if saved.is_origin else restore)(run, saved)
         saver = Saver(run, folder)
         announce(run, folder, saver.note)
-        if saved is not None and cluster.is_main:
-            say(
-                "; ".join(
-                    [f"Resuming from {saved.path} after update {progress.step:,}", *saved.changes.values()]
+        with cluster.together():
+            if saved is not None and cluster.is_main:
+                verb = "Going on" if saved.is_origin else "Resuming"
+                say(
+                    "; ".join(
+                        [f"{verb} from {saved.path} after update {progress.step:,}", *saved.changes.values()]
+                    )
                 )
-            )
+                if saved.is_origin:  # These would be from an attempt that left no checkpoint.
+                    remove_outdated(folder, "metrics.jsonl", "mlperf.log", f"checkpoints/{BEST}")
         del saved
 
         report = Reporter(run, folder, show_progress)
@@ -114,7 +124,7 @@ def _finish(run: Run, progress: Progress, folder: Path, report: Reporter) -> dic
         "steps": progress.step,
         "epochs": run.timeline.epochs_after(progress.step),
         "examples_trained": run.timeline.examples_after(progress.step),
-        "skipped_updates": progress.step - run.optimizer.applied_updates,
+        "skipped_updates": progress.step - run.updater.applied_updates(progress.step),
         "stopped_by": "target_accuracy" if reached_target(run, progress) else stopped_by,
         "best": {"metric": run.best_metric, "value": progress.best_score, "step": progress.best_step},
         "batch_size": run.timeline.place(progress.step - 1).size,
@@ -128,13 +138,20 @@ def _finish(run: Run, progress: Progress, folder: Path, report: Reporter) -> dic
     }
     if run.noise is not None:
         details["noise_scale"] = run.noise.estimate().value
+    if run.data.sequence_length is not None:
+        details["tokens_trained"] = run.timeline.examples_after(progress.step) * run.data.sequence_length
+    run.updater.use_final_weights()
     if recipe.strategy == "fsdp":
         for state in run.optimizer.state.values():
             state.clear()  # It is saved, and this makes room for gathering the weights.
-    weights = final_weights(run.evaluated_task.model, cluster, folder)
+    model = run.evaluated_task.model
+    weights = final_weights(model, cluster, folder)
     with cluster.together():
         if cluster.is_main:
             write_tensors(folder / "weights.pt", weights)
+            export.describe_weights(recipe, run.data, folder)
+            if export.is_from_transformers(model):
+                export.save_for_transformers(model, weights, run.data, folder)
             report.finish(success=recipe.target_accuracy is None or reached_target(run, progress))
             # Last, so that its presence means that the rest is there.
             write_text(folder / "result.json", json.dumps(result | details, indent=2) + "\n")

@@ -13,6 +13,8 @@ from longstride._messages import unknown
 from longstride.train import plugins
 from longstride.train.data import Data
 from longstride.train.errors import TrainingError
+from longstride.train.gpt import gpt
+from longstride.train.heads import head_of
 from longstride.train.host import on_host
 from longstride.train.recipe.keys import Count, Table
 
@@ -93,7 +95,19 @@ def _torchvision(name: str, options: dict[str, Any], data: Data) -> nn.Module:
 
     if name.lower() not in models.list_models():
         raise TrainingError(unknown("torchvision model", name, models.list_models()))
-    return models.get_model(name, **_known(num_classes=data.num_classes) | options)
+    options = _known(num_classes=data.num_classes) | options
+    if not (options.get("weights") or options.get("pretrained")):
+        return models.get_model(name, **options)
+    # torchvision loads its weights only into a model with their own classes, so the head is replaced afterwards.
+    classes = options.pop("num_classes", None)
+    model = models.get_model(name, **options)
+    path, head = [each for each in model.named_modules() if isinstance(each[1], nn.Linear | nn.Conv2d)][-1]
+    if classes not in (None, len(head.weight)):
+        if isinstance(head, nn.Linear):
+            model.set_submodule(path, nn.Linear(head.in_features, classes))
+        else:
+            model.set_submodule(path, nn.Conv2d(head.in_channels, classes, head.kernel_size))
+    return model
 
 
 def _timm(name: str, options: dict[str, Any], data: Data) -> nn.Module:
@@ -105,23 +119,46 @@ def _timm(name: str, options: dict[str, Any], data: Data) -> nn.Module:
 
 def _transformers(name: str, options: dict[str, Any], data: Data) -> nn.Module:
     transformers = plugins.require("transformers", f"The model transformers.{name}")
-    model_class = getattr(transformers, name, None)
-    if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):
-        classes = [key for key in dir(transformers) if "For" in key and not key.startswith("Auto")]
-        raise TrainingError(unknown("transformers model class", name, classes))
+    model_class: Any = getattr(transformers, name, None)
+    is_auto = name.startswith("AutoModel") and model_class is not None
+    if not (
+        is_auto or (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel))
+    ):
+        raise TrainingError(
+            unknown("transformers model class", name, [key for key in dir(transformers) if "For" in key])
+        )
     pretrained = options.pop("pretrained", None)
+    if not is_auto:
+        defaults = model_class.config_class()
+    elif pretrained is not None:
+        defaults = transformers.AutoConfig.from_pretrained(pretrained)
+    elif (model_type := options.pop("model_type", None)) in transformers.CONFIG_MAPPING:
+        defaults = transformers.AutoConfig.for_model(model_type)
+    else:
+        problem = (
+            "" if model_type is None else unknown("model.model_type", model_type, transformers.CONFIG_MAPPING)
+        )
+        raise TrainingError(
+            f'{problem} {name} needs model.pretrained, or a model.model_type such as "llama".'.strip()
+        )
     # A configuration accepts any key, so a misspelt one would silently build the default model.
-    defaults = model_class.config_class()  # type: ignore[attr-defined]
     for key in options:
         if not hasattr(defaults, key) and key != "attn_implementation":
             raise TrainingError(plugins.unknown_option("model", key, [*defaults.to_dict(), "pretrained"]))
     options = _known(num_labels=data.num_classes) | options
-    if pretrained is not None and torch.empty(0).is_meta:
-        model = model_class(type(defaults).from_pretrained(pretrained, **options)).float()
-    elif pretrained is not None:
-        model = model_class.from_pretrained(pretrained, dtype=torch.float32, **options)  # type: ignore[attr-defined]
-    else:
-        model = model_class(type(defaults)(**_known(vocab_size=data.vocab_size) | options))
+    build = model_class.from_config if is_auto else model_class
+    if pretrained is None:
+        return build(type(defaults)(**_known(vocab_size=data.vocab_size) | options))
+    if torch.empty(0).is_meta:
+        return build(type(defaults).from_pretrained(pretrained, **options)).float()
+    # transformers reports what it leaves out. Only the head may have another size than the saved one.
+    model, report = model_class.from_pretrained(
+        pretrained, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True, **options
+    )
+    if misfits := sorted({key for key, *_ in report["mismatched_keys"]} - head_of(model)):
+        raise TrainingError(
+            f"The weights of {pretrained} do not fit the model: {misfits[0]} has another shape."
+        )
     return model
 
 
@@ -129,7 +166,7 @@ def _known(**values: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-BUILT_IN: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "lenet": lenet, "resnet9": resnet9}
+BUILT_IN: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "lenet": lenet, "resnet9": resnet9, "gpt": gpt}
 LIBRARIES = {"torchvision": _torchvision, "timm": _timm, "transformers": _transformers}
 
 

@@ -1,52 +1,125 @@
-"""Building the optimizer of a recipe."""
+"""Building the optimizer of a recipe: one of ours, or any class by `module:name`."""
 
 import inspect
 from typing import Any
 
+import torch
 from torch import nn
 
 import longstride as ls
 from longstride._messages import unknown
+from longstride.optim import depth
+from longstride.optim.groups import select
+from longstride.train import plugins
 from longstride.train.errors import TrainingError
-from longstride.train.plugins import unknown_option
 from longstride.train.recipe.keys import OptimizerTable, Recipe
 from longstride.train.recipe.schedule import Rates
 
-_NAMES = {name.lower(): name for name in ("SGD", "Adam", "AdamW", "RMSprop", "LARS", "LARC", "LAMB", "Muon")}
+OURS = {
+    name.lower(): getattr(ls, name)
+    for name in ("SGD", "Adam", "AdamW", "RMSprop", "LARS", "LARC", "LAMB", "Muon")
+}
 # The keys of Muon's table that are for `ls.muon_groups`, and name parameters.
 _ROUTING_KEYS = ("no_muon", "row_blocks")
+
+
+def class_of(table: OptimizerTable) -> Any:
+    if ":" in table.name:
+        return plugins.find("optimizer", table.name, {})
+    if table.name not in OURS:
+        raise TrainingError(
+            unknown("optimizer", table.name, OURS) + " Or name a class, such as torch.optim:NAdam."
+        )
+    return OURS[table.name]
+
+
+def is_ours(table: OptimizerTable) -> bool:
+    return class_of(table) in OURS.values()
+
+
+def outside_clip(table: OptimizerTable) -> float | None:
+    """The `max_grad_norm` that the trainer has to apply, since the optimizer has no such argument."""
+    limit = table.options.get("max_grad_norm")
+    if limit is None or "max_grad_norm" in inspect.signature(class_of(table)).parameters:
+        return None
+    if type(limit) not in (int, float) or not limit > 0:
+        raise TrainingError(f"optimizer.max_grad_norm is {limit!r}, but must be a number above 0.")
+    return float(limit)
 
 
 def build_optimizer(
     table: OptimizerTable, model: nn.Module, schedule: Rates, scales_loss: bool = False, replicas: Any = None
 ) -> Any:
-    """`replicas` is the process group under DDP."""
-    if table.name not in _NAMES:
-        raise TrainingError(unknown("optimizer", table.name, _NAMES))
+    """`replicas` is the process group under DDP. Only our own optimizers follow `schedule` by themselves."""
+    kind = class_of(table)
+    if not is_ours(table):
+        return _build_outside(table, model)
     for key in table.options.keys() & Recipe.model_fields.keys():
-        raise TrainingError(unknown_option("optimizer", key, []))
+        raise TrainingError(plugins.unknown_option("optimizer", key, []))
     options = {key: _as_argument(value) for key, value in table.options.items()}
     if scales_loss:  # Otherwise GradScaler waits for the device, to learn whether to skip the step.
         options.setdefault("fused_grad_scaler", True)
     try:
-        if table.name == "muon":
+        if kind is ls.Muon:
             routing = {key: table.options[key] for key in _ROUTING_KEYS if options.pop(key, None) is not None}
             adamw = _following_schedule(options.pop("adamw", {}), table.lr)
             groups = ls.muon_groups(model, adamw=adamw, no_decay=table.no_decay, **routing)
-            return ls.Muon(groups, lr=schedule, process_group=replicas, **options)
-        groups = ls.param_groups(model, no_decay=table.no_decay, no_adapt=table.no_adapt)
-        return getattr(ls, _NAMES[table.name])(groups, lr=schedule, **options)
+            options["process_group"] = replicas
+        else:
+            groups = ls.param_groups(model, no_decay=table.no_decay, no_adapt=table.no_adapt)
+        return kind(_with_own_rates(groups, table, model), lr=schedule, **options)
     except (TypeError, ValueError) as error:
         raise TrainingError(f"[optimizer]: {error}") from None
 
 
+def _build_outside(table: OptimizerTable, model: nn.Module) -> torch.optim.Optimizer:
+    kind, clip = class_of(table), outside_clip(table)
+    options = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in table.options.items()
+    }
+    if clip is not None:
+        del options["max_grad_norm"]
+    with plugins.building("optimizer", table.name):
+        groups = _with_own_rates(ls.param_groups(model, no_decay=table.no_decay, no_adapt=()), table, model)
+        # The first parameter is the groups, whatever it is called. The rate is written into them at each update.
+        supplied = dict.fromkeys([*list(inspect.signature(kind).parameters)[:1], "lr"], ...)
+        options = plugins.arguments(kind, "optimizer", options, **supplied)
+        optimizer = kind(
+            groups, lr=table.lr or 1.0, **{key: options[key] for key in options.keys() - supplied}
+        )
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TrainingError(
+            f"{table.name} must give a torch.optim.Optimizer, not {type(optimizer).__name__}."
+        )
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise TrainingError(
+            f"{table.name} needs a closure to compute the loss again, which the trainer has not."
+        )
+    return optimizer
+
+
+def _with_own_rates(
+    groups: list[dict[str, Any]], table: OptimizerTable, model: nn.Module
+) -> list[dict[str, Any]]:
+    """Split the groups for `lr_scales`, of which the last that matches counts, and for `layer_decay`."""
+    scales = {
+        key: scale for name, scale in table.lr_scales.items() for key in select(model, name, "lr_scales")
+    }
+    groups = [
+        part if scale is None else part | {"lr_scale": scale}
+        for group in groups
+        for scale, part in depth.split(group, scales).items()
+    ]
+    return groups if table.layer_decay is None else depth.with_layer_decay(groups, model, table.layer_decay)
+
+
 def check_optimizer(table: OptimizerTable, schedule: Rates) -> None:
     """Raise for what is wrong with the table whatever the model."""
-    kept = {
-        key: value for key, value in table.options.items() if key not in _ROUTING_KEYS or table.name != "muon"
-    }
+    dropped = _ROUTING_KEYS if class_of(table) is ls.Muon else ()
+    kept = {key: value for key, value in table.options.items() if key not in dropped}
     unfiltered = OptimizerTable(name=table.name, lr=table.lr, no_decay=[], no_adapt=[], **kept)
-    build_optimizer(unfiltered, nn.Linear(1, 1), schedule)
+    build_optimizer(unfiltered, nn.Linear(2, 2, bias=False), schedule)
 
 
 def _following_schedule(adamw: Any, lr: float | None) -> dict[str, Any]:

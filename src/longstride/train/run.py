@@ -1,6 +1,6 @@
 """Everything that a recipe describes, built and checked before the first update."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from longstride import NoiseScale
+from longstride.train import plugins
 from longstride.train.assembly import assemble
 from longstride.train.data import Data, fingerprint, load_data
 from longstride.train.data.batches import MicroBatch, Splitter, training_pieces
@@ -29,6 +30,7 @@ from longstride.train.recipe.schedule import Rates, build_schedule
 from longstride.train.recipe.units import Timeline
 from longstride.train.tally import LossTally
 from longstride.train.task import Task
+from longstride.train.updater import Updater
 
 MODELS_OWN: Any = object()
 # How many of a folder's images are read to tell whether a resumed run has the data that it began with.
@@ -53,11 +55,16 @@ class Run:
     """With the averaged model, if there is one."""
     schedule: Rates
     optimizer: Any
+    updater: Updater
     scaler: torch.amp.GradScaler
     noise: NoiseScale | None
     tally: LossTally
     replayer: Replayer
     precision: str
+    tracker: Callable[[dict[str, Any]], object] | None
+    """The function that the recipe's `log` names, on rank 0."""
+    notes: list[str]
+    """What the user should know of how the model was built."""
 
     @property
     def model(self) -> nn.Module:
@@ -69,15 +76,23 @@ class Run:
 
     @cached_property
     def last_step(self) -> int:
-        return min(self.timeline.total, self.recipe.max_steps or self.timeline.total)
+        total, limit = self.timeline.total, self.recipe.max_steps
+        return total if limit is None else min(total, max(1, self.timeline.updates(limit)))
 
     @property
     def best_metric(self) -> str:
-        return self.recipe.best_metric or ("accuracy" if "accuracy" in self.task.measures else "loss")
+        classifies = "accuracy" in self.task.measures and not self.task.has_perplexity
+        return self.recipe.best_metric or ("accuracy" if classifies else "loss")
 
     def training_batches(self, steps: range) -> Generator[MicroBatch, None, None]:
         """Yield this rank's micro-batches for the given updates, on its device."""
-        pieces = training_pieces(self.splitter, self.timeline, self.recipe.seed, steps)
+        pieces = training_pieces(
+            self.splitter,
+            self.timeline,
+            self.recipe.seed,
+            steps,
+            unstored=self.data.sequence_length is not None,
+        )
         return self.loader.load(self.data.train, pieces, self.mixer)
 
 
@@ -111,6 +126,7 @@ def prepare(
             _check_noise_can_be_measured(recipe, splitter, len(data.train))
         precision = _choose_precision(recipe.precision, cluster.device)
         uses_graphs = wants_graphs(recipe, cluster)
+        tracker = plugins.find("log function", recipe.log, {}) if recipe.log and cluster.is_main else None
     _check_ranks_agree(recipe, data, cluster)
 
     built = assemble(recipe, cluster, data, sample, precision, resuming=resuming, scratch=scratch)
@@ -119,6 +135,7 @@ def prepare(
     # XLA compiles one graph for all ranks, so none can take a share of the optimizer's work.
     is_replicated = recipe.strategy == "ddp" and cluster.world_size > 1 and cluster.device.type != "xla"
     replicas = torch.distributed.group.WORLD if is_replicated else None
+    optimizer = build_optimizer(recipe.optimizer, model, schedule, scaler.is_enabled(), replicas)
     return Run(
         recipe=recipe,
         cluster=cluster,
@@ -134,12 +151,15 @@ def prepare(
         parallel_task=built.parallel_task,
         evaluated_task=built.evaluated_task,
         schedule=schedule,
-        optimizer=build_optimizer(recipe.optimizer, model, schedule, scaler.is_enabled(), replicas),
+        optimizer=optimizer,
+        updater=Updater(recipe, timeline, optimizer, schedule, scaler),
         scaler=scaler,
         noise=NoiseScale(model, scaler=scaler) if recipe.noise_scale else None,
         tally=tally,
         replayer=Replayer(built.task, tally, cluster, is_on=uses_graphs, insists=recipe.cuda_graphs is True),
         precision=precision,
+        tracker=tracker,
+        notes=built.notes,
     )
 
 

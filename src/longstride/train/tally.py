@@ -13,17 +13,27 @@ class LossTally:
 
     Attributes:
         running: This rank's part of the mean loss of the update under way.
+        weight: Where the mean is over tokens: this rank's counted ones, as a share of a batch that is full of them.
     """
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self.running = torch.zeros((), dtype=torch.float32, device=cluster.device)
-        self._latest = torch.zeros_like(self.running)
+        self.weight, self._latest = torch.zeros_like(self.running), torch.zeros_like(self.running)
         self._finite_updates = torch.zeros((), dtype=torch.int64, device=cluster.device)
         self._finite = torch.ones((), dtype=torch.bool, device=cluster.device)
 
     def add(self, loss: Tensor) -> None:
         self.running += loss.detach()
+
+    def correct_for_tokens(self) -> Tensor:
+        """Make the loss a mean over all ranks' counted tokens, and return the factor that does so."""
+        if self._cluster.world_size > 1:
+            torch.distributed.all_reduce(self.weight)
+        factor = torch.where(self.weight > 0, 1 / self.weight, 0)
+        self.running *= factor
+        self.weight.zero_()
+        return factor
 
     def end_update(self) -> None:
         """The first loss that is not finite is kept for good, so that a later read still finds it."""

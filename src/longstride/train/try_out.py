@@ -3,7 +3,7 @@
 import warnings
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from longstride._messages import unknown
 from longstride.train import objective
@@ -62,53 +62,8 @@ def try_out(
         raise TrainingError(
             "target_accuracy needs an accuracy: class numbers as targets, or metrics.accuracy."
         )
-    names = list(task.measures)
+    names = [*task.measures, *["perplexity"] * task.has_perplexity]
     names += [f"train_{name}" for name in names if recipe.eval_train]
     if recipe.best_metric not in (None, *names):
         raise TrainingError(unknown("best_metric", recipe.best_metric, names))
     return mixer
-
-
-@torch.no_grad()
-def check_suits_masked_text(
-    recipe: Recipe, model: nn.Module, tokens: Tensor, vocab_size: int, resuming: bool
-) -> None:
-    """Point out a model that would run on the `text` data set, and learn something else than was meant."""
-    model_size = getattr(getattr(model, "config", None), "vocab_size", None)
-    # A model's vocabulary is often padded a little, to a round size.
-    if (
-        recipe.model.options.get("pretrained")
-        and model_size
-        and not 0.9 * model_size <= vocab_size <= model_size
-    ):
-        warnings.warn(
-            f"The pretrained model has a vocabulary of {model_size:,} tokens, but the data's has {vocab_size:,}. "
-            "Set data.tokenizer to the model's own.",
-            stacklevel=2,
-        )
-    if _is_causal(Task(model, {}, tokens.device, "float32"), tokens, vocab_size):
-        message = (
-            f"{recipe.model.name} is a causal model: each position sees only the tokens before it. The text "
-            "data set trains BERT's masked objective, not next-token prediction. Use a masked language model, "
-            "such as transformers.BertForMaskedLM."
-        )
-        # The author of a model may have a reason, and a run that has begun must be able to end.
-        if ":" not in recipe.model.name and not resuming:
-            raise TrainingError(message)
-        warnings.warn(message, stacklevel=2)
-
-
-def _is_causal(task: Task, tokens: Tensor, vocab_size: int) -> bool:
-    """Whether the first half of a sequence affects the outputs of the second, and not the other way round."""
-    halves = slice(None, tokens.shape[1] // 2), slice(tokens.shape[1] // 2, None)
-    task.eval()
-    outputs = task.predict(tokens)
-    if not isinstance(outputs, Tensor) or outputs.shape[:2] != tokens.shape:
-        return False
-    influences = []
-    for changed, watched in (halves, halves[::-1]):
-        others = tokens.clone()
-        others[:, changed] = (others[:, changed] + 1) % vocab_size
-        influences.append((task.predict(others) - outputs)[:, watched].abs().max().item())
-    onwards, backwards = influences
-    return backwards < 1e-3 * onwards

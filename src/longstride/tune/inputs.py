@@ -31,7 +31,13 @@ class Inputs:
             for note in data.notes:  # The runs themselves print nothing.
                 say(note)
             self._digests[repr(whole)] = fingerprint(data, _EXAMPLES_COMPARED, fetch=True)
-        names = [recipe.data.name, recipe.model.name, recipe.loss.name, *recipe.metrics.values()]
+        names = [
+            recipe.data.name,
+            recipe.model.name,
+            recipe.loss.name,
+            recipe.optimizer.name,
+            *recipe.metrics.values(),
+        ]
         return {
             "data": self._digests[repr(whole)],
             "init_weights": recipe.init_weights and self._of_file(Path(recipe.init_weights).expanduser()),

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from longstride._messages import plot_label
+from longstride.train.recipe.units import count_tokens
 from longstride.train.storage import write_atomically
 from longstride.tune.choice import Goal, Setting
 from longstride.tune.grid import is_number
@@ -50,7 +51,9 @@ def draw_sweep(
     if places and places[0] > 0 and places[-1] >= 8 * places[0]:
         axes.set_xscale("log")
         if len(places) <= 12:
-            axes.set_xticks(places, [f"{place:,g}" for place in places])
+            typed = {across(each): each.typed[key or ""] for each in settings}
+            labels = [typed[place] if count_tokens(typed[place]) else f"{place:,g}" for place in places]
+            axes.set_xticks(places, labels)
             axes.set_xticks([], minor=True)
     if goal.target is None:
         axes.set_ylabel(plot_label(f"{'test' if on_test else 'validation'} {goal.name}"))

@@ -32,7 +32,7 @@ _DIVERGED, _INPUTS = "diverged.json", "inputs.json"
 # These do not change what a finished run found.
 _MAY_CHANGE = {
     *("description", "workers", "timeout_seconds", "data.path", "data.mirror", "keep_checkpoints"),
-    *("cuda_graphs", "activation_checkpointing", "sharded_checkpoints"),
+    *("cuda_graphs", "activation_checkpointing", "sharded_checkpoints", "log", "data.cache"),
 }
 
 

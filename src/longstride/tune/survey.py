@@ -40,7 +40,7 @@ class Survey:
 
 def scaled_rate(recipe: Recipe, rate: float, size: int, new_size: int, knee_size: float) -> float:
     """Far below the knee this is the linear rule for SGD, and the square-root rule for those that normalise."""
-    power = 1.0 if recipe.optimizer.name == "sgd" else 0.5
+    power = 1.0 if recipe.optimizer.name.lower().rpartition(":")[2] == "sgd" else 0.5
     return rate * knee.updates_ratio(knee_size, size, new_size) ** power
 
 

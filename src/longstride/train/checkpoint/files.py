@@ -27,7 +27,7 @@ MAY_CHANGE = {
     *("device", "precision", "channels_last", "strategy", "sync_batch_norm", "find_unused_parameters"),
     *("workers", "timeout_seconds", "log_every", "eval_every", "eval_train", "checkpoint_every"),
     *("keep_checkpoints", "mlperf_log", "noise_scale", "data.path", "data.mirror", "optimizer.backend"),
-    *("cuda_graphs", "compile", "activation_checkpointing", "sharded_checkpoints"),
+    *("cuda_graphs", "compile", "activation_checkpointing", "sharded_checkpoints", "log", "data.cache"),
 }
 
 
@@ -58,6 +58,8 @@ class Saved:
     """For each key of the recipe that has changed, a phrase that gives both values."""
     advice: str
     """What to do if it turns out to be damaged."""
+    is_origin: bool = False
+    """Whether it is another run's, from which this one branches."""
 
 
 def _list_checkpoints(folder: Path) -> list[Path]:
@@ -65,19 +67,25 @@ def _list_checkpoints(folder: Path) -> list[Path]:
     return sorted(paths, key=lambda path: int(path.stem.removeprefix("step-")))
 
 
-def read_latest(folder: Path, recipe: Recipe, cluster: Cluster) -> Saved | None:
-    """Read the folder's last checkpoint, if it has one, and check that it belongs to this recipe."""
+def read_latest(folder: Path, recipe: Recipe, cluster: Cluster, origin: Path | None = None) -> Saved | None:
+    """Read the folder's last checkpoint, which must belong to this recipe. If it has none, read `origin`."""
     saved = None
     with cluster.together():
         if cluster.is_main:
+            if origin is not None and folder.resolve() in (origin.resolve(), *origin.resolve().parents[1:2]):
+                raise TrainingError(
+                    f"--from starts a new run, and {folder} is the old one's folder. Give another --out."
+                )
             if paths := _list_checkpoints(folder):
-                saved = _read(paths, recipe)
+                saved = _read_own(paths, recipe)
                 _account_for_best(saved)
             elif (folder / "weights.pt").exists():
                 raise TrainingError(
                     f"{folder} has a weights.pt but no checkpoint to resume from, and a new run would "
                     "overwrite it. Give another --out."
                 )
+            elif origin is not None:
+                saved = _read_origin(origin, recipe)
     summary = saved
     if saved is not None and "shards" not in saved.state:
         summary = replace(saved, state=saved.state | {"model": {}, "average": {}, "optimizer": {}})
@@ -85,9 +93,32 @@ def read_latest(folder: Path, recipe: Recipe, cluster: Cluster) -> Saved | None:
     return saved or summary
 
 
-def _read(paths: list[Path], recipe: Recipe) -> Saved:
-    path = paths[-1]
+def _read_own(paths: list[Path], recipe: Recipe) -> Saved:
     advice = f"Delete it to {f'resume from {paths[-2].name}' if paths[:-1] else 'start again'}."
+    saved = _read(paths[-1], recipe, advice)
+    if refused := [change for key, change in saved.changes.items() if key not in MAY_CHANGE]:
+        folder = saved.path.parents[1]
+        raise TrainingError(
+            f"{folder} holds a run with a different recipe: {'; '.join(refused)}. Restore those values to resume "
+            f"it, or give another --out. With --from {folder}, that new run goes on from this one."
+        )
+    return saved
+
+
+def _read_origin(origin: Path, recipe: Recipe) -> Saved:
+    """A checkpoint, or the last one of a run's folder."""
+    if origin.is_dir():
+        if not (paths := _list_checkpoints(origin.parent if origin.name == "checkpoints" else origin)):
+            raise TrainingError(
+                f"--from needs a checkpoint or a run's folder, and {origin} has no checkpoints."
+            )
+        origin = paths[-1]
+    return replace(
+        _read(origin, recipe, "--from takes a run's folder, or a file in its checkpoints."), is_origin=True
+    )
+
+
+def _read(path: Path, recipe: Recipe, advice: str) -> Saved:
     state = read_tensors(path, advice)
     version = state.get("format_version") if isinstance(state, dict) else None
     if isinstance(version, int) and version > SHARDED:
@@ -100,11 +131,6 @@ def _read(paths: list[Path], recipe: Recipe) -> Saved:
 
     # Validating it again gives it the defaults of any keys that were added since.
     changes = differences(validate(state["recipe"], str(path)), recipe)
-    if refused := [change for key, change in changes.items() if key not in MAY_CHANGE]:
-        raise TrainingError(
-            f"{path.parents[1]} holds a run with a different recipe: {'; '.join(refused)}. "
-            "Restore those values to resume it, or give another --out."
-        )
     # A broadcast sends memory as it lies, and the other ranks would read channels-last as contiguous.
     return Saved(path, map_tensors(_contiguous, state), changes, advice)
 

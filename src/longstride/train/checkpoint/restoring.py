@@ -4,6 +4,7 @@ import warnings
 from contextlib import closing
 from typing import Any
 
+from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
 from torch.nn.parallel import DistributedDataParallel
 
@@ -29,10 +30,15 @@ def restore(run: Run, saved: Saved) -> Progress:
         if run.cluster.is_main and (problem := misfit(state["model"], run.model)):
             raise TrainingError(f"{saved.path} does not fit the model: {problem}.")
     _settle_buckets(run)
+    # A run that branches from another may have an average where that had none.
+    average = run.average if state["recipe"].get("weight_average") else None
     if "shards" in state:
-        _load_shards(run, saved)
+        _load_shards(run, average, saved)
     else:
-        _load_from_rank_0(run, state)
+        _load_from_rank_0(run, average, state)
+    if run.average is not None and average is None:
+        run.average.load_state_dict(run.model.state_dict())
+    run.updater.skipped_outside = state.get("skipped_outside", 0)
     if run.scaler.is_enabled() and state["scaler"]:
         run.scaler.load_state_dict(state["scaler"])
     if run.noise is not None and state.get("noise"):
@@ -48,7 +54,7 @@ def restore(run: Run, saved: Saved) -> Progress:
     return progress
 
 
-def _load_from_rank_0(run: Run, state: dict[str, Any]) -> None:
+def _load_from_rank_0(run: Run, average: nn.Module | None, state: dict[str, Any]) -> None:
     options = dcp.StateDictOptions(
         full_state_dict=True,
         broadcast_from_rank0=run.cluster.world_size > 1,
@@ -56,8 +62,8 @@ def _load_from_rank_0(run: Run, state: dict[str, Any]) -> None:
     )
     with replicas.checking_load(run, state):
         dcp.set_model_state_dict(run.model, state["model"], options=options)
-        if run.average is not None:
-            dcp.set_model_state_dict(run.average, state["average"], options=options)
+        if average is not None:
+            dcp.set_model_state_dict(average, state["average"], options=options)
         saved = _completed(run, state["optimizer"]) if run.cluster.is_main else {}
         values = (value for entry in saved.get("state", {}).values() for value in entry.values())
         if not run.cluster.broadcast(any(getattr(value, "ndim", 0) for value in values)):
@@ -66,13 +72,13 @@ def _load_from_rank_0(run: Run, state: dict[str, Any]) -> None:
         dcp.set_optimizer_state_dict(run.model, run.optimizer, saved, options=options)
 
 
-def _load_shards(run: Run, saved: Saved) -> None:
+def _load_shards(run: Run, average: nn.Module | None, saved: Saved) -> None:
     """Each rank reads the parts that it will hold, whichever ranks wrote them."""
     state, cluster = saved.state, run.cluster
     with cluster.together():
         shards.verify(saved.path, state, saved.advice, slice(cluster.rank, None, cluster.world_size))
     with cluster.together():
-        for part, model in (("model", run.model), ("average", run.average)):
+        for part, model in (("model", run.model), ("average", average)):
             if model is not None:
                 model.load_state_dict(shards.read(saved.path, state, part, into=model.state_dict()))
         params = dict(run.model.named_parameters())

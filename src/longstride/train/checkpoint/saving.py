@@ -112,6 +112,7 @@ def _state(run: Run, progress: Progress, gathered: bool) -> dict[str, Any]:
         "model": dcp.get_model_state_dict(run.model, options=options),
         "average": {} if run.average is None else dcp.get_model_state_dict(run.average, options=options),
         "optimizer": dcp.get_optimizer_state_dict(run.model, run.optimizer, options=options),
+        "skipped_outside": run.updater.skipped_outside,
         "scaler": run.scaler.state_dict(),
         "noise": {} if run.noise is None else run.noise.state_dict(),
     }

@@ -1,5 +1,6 @@
 """A model's weights alone: those that a run starts from, and those that it ends with."""
 
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -7,30 +8,80 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from longstride.train import plugins
 from longstride.train.checkpoint import shards
 from longstride.train.data.batches import map_tensors
 from longstride.train.distributed.cluster import Cluster
 from longstride.train.errors import TrainingError
+from longstride.train.heads import head_of, is_in_a_list
 from longstride.train.paging import Pager
 from longstride.train.storage import read_tensors
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
-    """Load a plain `state_dict`, or the evaluated weights of one of the trainer's checkpoints."""
-    weights = saved = read_tensors(path)
+def load_weights(model: nn.Module, path: Path) -> str:
+    """Load a `state_dict`, safetensors, or the evaluated weights of one of the trainer's checkpoints.
+
+    The model may have another head than the file. Returns what was left out for that reason, in words.
+    """
+    saved: Any = _read_safetensors(path) if path.suffix == ".safetensors" else read_tensors(path)
+    weights = saved
     if isinstance(saved, dict) and "format_version" in saved:
         part = "average" if saved.get("average") else "model"
         weights = saved.get(part)
         if "shards" in saved:
             shards.verify(path, saved)
-            if problem := misfit(saved[part], model):
-                raise TrainingError(f"The weights in {path} do not fit the model: {problem}.")
-            weights = shards.read(path, saved, part, into=model.state_dict())
+            live = model.state_dict()
+            # The model's own memory serves wherever it fits, so that there is no second copy of it.
+            into = {
+                key: live[key] if _shape(live.get(key)) == _shape(each) else shards.empty_like(each, each)
+                for key, each in saved[part].items()
+            }
+            weights = shards.read(path, saved, part, into=into)
     try:
-        model.load_state_dict(weights)
+        fitted, note = _with_own_head(weights, model)
+        model.load_state_dict(fitted)
     except (RuntimeError, TypeError, AttributeError) as error:
         detail = " ".join(str(error).split())[:600]
         raise TrainingError(f"The weights in {path} do not fit the model: {detail}") from None
+    return note and f"{path} has another head. {note}"
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    safetensors = plugins.require("safetensors", f"Reading {path}")
+    try:
+        return dict(plugins.require("safetensors.torch", f"Reading {path}").load_file(path))
+    except (OSError, safetensors.SafetensorError) as error:
+        raise TrainingError(f"Cannot load {path}: {error}.") from None
+
+
+def _with_own_head(weights: Any, model: nn.Module) -> tuple[Any, str]:
+    """`weights`, with the model's own head where theirs does not fit. Any other misfit is left to be refused."""
+    live, fitted = model.state_dict(keep_vars=True), copy(weights)
+    # safetensors files hold a tied weight under only one of its names.
+    by_tensor = {id(live[key]): value for key, value in weights.items() if key in live}
+    fitted.update(
+        {
+            key: by_tensor[id(each)]
+            for key, each in live.items()
+            if key not in weights and id(each) in by_tensor
+        }
+    )
+
+    head = head_of(model)
+    fresh = [key for key in live if key in head and _shape(fitted.get(key)) != _shape(live[key])]
+    if not fresh or not fitted.keys() & (live.keys() - fresh):
+        return fitted, ""
+    is_renamed = any(key not in fitted for key in fresh)
+    unused = [key for key in fitted if key not in live and is_renamed and not is_in_a_list(model, key)]
+    for key in unused:
+        del fitted[key]
+    fitted.update({key: live[key].detach() for key in fresh})
+    note = f"Left as newly made: {', '.join(fresh)}."
+    return fitted, note + (f" Not used: {', '.join(unused)}." if unused else "")
+
+
+def _shape(value: Any) -> tuple[int, ...] | None:
+    return None if value is None else tuple(getattr(value, "shape", ()))
 
 
 def misfit(weights: dict[str, Any], model: nn.Module) -> str | None:
@@ -56,9 +107,9 @@ def final_weights(model: nn.Module, cluster: Cluster, scratch: Path) -> dict[str
         whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
         if not cluster.is_main:
             return None
-        copy = whole.cpu().clone(
+        own = whole.cpu().clone(
             memory_format=torch.contiguous_format if whole.layout == torch.strided else None
         )
-        return pager.paged(copy) if isinstance(tensor, DTensor) else copy
+        return pager.paged(own) if isinstance(tensor, DTensor) else own
 
     return map_tensors(on_host, model.state_dict())

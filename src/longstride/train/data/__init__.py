@@ -11,10 +11,12 @@ import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from longstride.train import plugins
-from longstride.train.data import cifar, folder, small, text
+from longstride.train.data import cifar, folder, small
 from longstride.train.data.base import Data, Examples
 from longstride.train.data.fingerprint import fingerprint
 from longstride.train.data.normalization import Preferred
+from longstride.train.data.tokens import data_sets
+from longstride.train.data.tokens.windows import Windows
 from longstride.train.errors import TrainingError
 from longstride.train.host import on_host, seed_host
 from longstride.train.recipe.keys import DataTable
@@ -27,7 +29,9 @@ BUILT_IN: dict[str, Callable[..., Data]] = {
     "cifar10": cifar.cifar10,
     "imagenet": folder.image_folder,
     "image-folder": folder.image_folder,
-    "text": text.masked_text,
+    "text": data_sets.text,
+    "tokens": data_sets.tokens,
+    "python-source": data_sets.python_source,
 }
 # These let `longstride schedule` work without the files.
 _TRAINING_EXAMPLES = {"fashion-mnist": 60_000, "cifar10": 50_000, "imagenet": 1_281_167}
@@ -85,6 +89,16 @@ def _held_out_count(validation: int | str, available: int) -> int:
 
 
 def _hold_out(data: Data, validation: int | str) -> Data:
+    if isinstance(data.train, Windows):
+        # The end of the stream, since a random choice would take memory in proportion to the corpus.
+        kept_windows, held_out_windows = data.train.without_last(_held_out_count(validation, len(data.train)))
+        return replace(
+            data,
+            train=kept_windows,
+            unaugmented=kept_windows.evaluated(),
+            test=held_out_windows.evaluated(),
+            split="validation",
+        )
     # Shuffled, because folders are sorted by class; and with no regard to the run's seed, so that
     # runs which are compared are scored on the same examples.
     order = np.random.RandomState(0).permutation(len(data.train))

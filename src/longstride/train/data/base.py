@@ -1,6 +1,6 @@
 """What every data set provides."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from longstride.train.data.normalization import Normalization
@@ -28,3 +28,10 @@ class Data:
     """What was applied, if the examples are images."""
     notes: tuple[str, ...] = ()
     """What was found, skipped or chosen for the user, to be reported."""
+    sequence_length: int | None = None
+    """Set if the targets are each position's next token."""
+    class_names: tuple[str, ...] = ()
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    """How an input is prepared for evaluation, apart from `normalization`, in plain values."""
+    tokenizer: Any = None
+    """If it is one of transformers'."""

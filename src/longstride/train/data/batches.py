@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from longstride.train.data.shuffle import Shuffle
 from longstride.train.recipe.units import Timeline
 
 
@@ -69,10 +70,12 @@ class Splitter:
             yield Piece(indices, epoch, length, len(batch), start, turn == 0, turn == passes - 1, pass_size)
 
 
-def training_pieces(splitter: Splitter, timeline: Timeline, seed: int, steps: range) -> Iterator[Piece]:
-    """Yield this rank's pieces for the given updates."""
+def training_pieces(
+    splitter: Splitter, timeline: Timeline, seed: int, steps: range, *, unstored: bool = False
+) -> Iterator[Piece]:
+    """Yield this rank's pieces for the given updates. An `unstored` order takes no memory, and is another one."""
     for epoch, places in groupby(map(timeline.place, steps), key=lambda place: place.epoch):
-        order = epoch_order(seed, epoch, timeline.count_examples())
+        order = (Shuffle if unstored else epoch_order)(seed, epoch, timeline.count_examples())
         for _, start, size in places:
             yield from splitter.split(order[start : start + size], epoch)
 

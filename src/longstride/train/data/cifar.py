@@ -23,6 +23,7 @@ URL = "https://www.cs.toronto.edu/~kriz"
 ARCHIVE, ARCHIVE_MD5 = "cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a"
 _BATCHES = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]
 _CIFAR = Normalization((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616))
+_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 _SIZE = 32
 
 
@@ -40,7 +41,15 @@ def cifar10(
     images, labels = (torch.cat(column) for column in zip(*batches[:-1], strict=True))
     plain = ByteImages.normalized_by(images, labels, applied)
     test = ByteImages.normalized_by(*batches[-1], applied)
-    return Data(replace(plain, augment=augment), test, plain, num_classes=10, normalization=applied)
+    return Data(
+        replace(plain, augment=augment),
+        test,
+        plain,
+        num_classes=10,
+        normalization=applied,
+        class_names=_CLASSES,
+        preprocessing={"white": 255},
+    )
 
 
 def _read_batches(root: Path, mirror: str) -> list[tuple[str, bytes]]:

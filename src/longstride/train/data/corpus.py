@@ -1,4 +1,4 @@
-"""Finds the text files of a folder, sorts them into training and held-out ones, and reads them in pieces."""
+"""Finds the text or token files of a folder, sorts them into training and held-out ones, and reads text in pieces."""
 
 import codecs
 import re
@@ -24,12 +24,13 @@ class Corpus(NamedTuple):
     notes: list[str]
 
 
-def find_corpus(root: Path) -> Corpus:
+def find_corpus(root: Path, suffix: str = ".txt") -> Corpus:
     if root.is_file():
         return Corpus([root], [], [])
     skipped = files.Skipped(root)
+    kind, wanted = ("text", (suffix,)) if suffix == ".txt" else ("token data", (suffix, ".idx"))
     found = (
-        files.walk(root, lambda file: file.lower().endswith(".txt"), "not .txt", skipped)
+        files.walk(root, lambda file: file.lower().endswith(wanted), f"not {suffix}", skipped)
         if root.is_dir()
         else ()
     )
@@ -37,10 +38,10 @@ def find_corpus(root: Path) -> Corpus:
     for path in sorted(map(Path, found)):
         if path.name in _TOKENIZER_FILES:
             skipped.add(path, "a tokenizer's")
-        else:
+        elif path.suffix.lower() == suffix:
             paths.append(path)
     if not paths:
-        problem = f"There are no .txt files in {root}. Point --data at a folder of text."
+        problem = f"There are no {suffix} files in {root}. Point --data at a folder of {kind}."
         raise TrainingError(" ".join([problem, *skipped.notes()]))
 
     names = [_Name.all_of(path.relative_to(root)) for path in paths]
@@ -64,7 +65,7 @@ def find_corpus(root: Path) -> Corpus:
             skipped.add(path, "in neither split" if split is None else "held out, and not evaluated")
     if not corpus.train:
         raise TrainingError(
-            f"All the text in {root} is held out by its name: {files.listed(paths, root)}. Add some to train "
+            f"All the {kind} in {root} is held out by its name: {files.listed(paths, root)}. Add some to train "
             "on, or give --data one file."
         )
     return corpus._replace(notes=skipped.notes())
@@ -110,8 +111,8 @@ class _Name(NamedTuple):
         return self.split in TRAINING_NAMES and not self.parents and not self.rest
 
 
-def read_in_pieces(file: Path) -> Iterator[str]:
-    """A file's text, cut after a line where there is one, or else between words."""
+def read_in_pieces(file: Path, *, by_lines: bool = True) -> Iterator[str]:
+    """A file's text, cut after a line where there is one, or else between words; or the other way round."""
     try:
         with file.open("rb") as raw:
             utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -121,7 +122,7 @@ def read_in_pieces(file: Path) -> Iterator[str]:
                 if more.count("\0") > len(more) / 10:
                     raise UnicodeError("it is full of zero bytes, as UTF-16 or UTF-32 is")
                 text = rest + more
-                end = len(text) if len(more) < _PIECE_CHARACTERS else _last_cut(text)
+                end = len(text) if len(more) < _PIECE_CHARACTERS else _last_cut(text, by_lines)
                 yield text[:end]
                 rest = text[end:]
             yield rest
@@ -129,8 +130,7 @@ def read_in_pieces(file: Path) -> Iterator[str]:
         raise TrainingError(f"Cannot read {file} as UTF-8 text: {error}.") from None
 
 
-def _last_cut(text: str) -> int:
-    if end := text.rfind("\n") + 1:
-        return end
-    gap = _LAST_GAP.match(text)
-    return len(text) if gap is None else gap.end()
+def _last_cut(text: str, by_lines: bool) -> int:
+    line_end = text.rfind("\n") + 1
+    gap = None if by_lines and line_end else _LAST_GAP.match(text)
+    return (line_end or len(text)) if gap is None else gap.end()

@@ -15,6 +15,7 @@ from longstride import _gloo, _signals, _torch
 from longstride.train.data.base import Examples
 from longstride.train.data.batches import MicroBatch, Piece, derive_seed, map_tensors
 from longstride.train.data.in_memory import InMemory
+from longstride.train.data.tokens.windows import Windows
 from longstride.train.errors import TrainingError
 from longstride.train.host import on_host, seed_host
 
@@ -37,6 +38,8 @@ class Fetcher(Dataset[MicroBatch | TrainingError]):
         with on_host():
             if self.in_memory is not None:
                 pair = self.in_memory.gather(indices, self.seed, piece.epoch)
+            elif isinstance(self.examples, Windows):
+                pair = self.examples.gather(indices)
             else:
                 pair = default_collate([self._example(index, piece.epoch) for index in indices.tolist()])
         if not isinstance(pair, tuple | list) or len(pair) != 2:

@@ -87,7 +87,19 @@ def image_folder(
     if empty := [name for name, paths in train_files.items() if not paths]:
         notes.append(f"{len(empty):,} of the classes have no training images: {empty[:5]}.")
     return Data(
-        train, test, unaugmented, len(classes), normalization=applied, notes=(*notes, *skipped.notes())
+        train,
+        test,
+        unaugmented,
+        len(classes),
+        normalization=applied,
+        notes=(*notes, *skipped.notes()),
+        class_names=tuple(classes),
+        preprocessing={
+            "shorter_side": round(image_size / eval_crop),
+            "interpolation": interpolation,
+            "central_crop": image_size,
+            "white": 255,
+        },
     )
 
 

@@ -25,6 +25,10 @@ FASHION_FILES = {
     "t10k-images-idx3-ubyte.gz": "bef4ecab320f06d8554ea6380940ec79",
     "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
 }
+_FASHION_CLASSES = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
 _DIGITS, _FASHION = Normalization((0.5,), (0.5,)), Normalization((0.286,), (0.353,))
 
 
@@ -40,7 +44,13 @@ def digits(preferred_normalization: Preferred, mean: Mean | None = None, std: St
     for_test = torch.arange(len(labels)) % 5 == 0
     train = TensorDataset(images[~for_test], labels[~for_test])
     return Data(
-        train, TensorDataset(images[for_test], labels[for_test]), train, num_classes=10, normalization=applied
+        train,
+        TensorDataset(images[for_test], labels[for_test]),
+        train,
+        num_classes=10,
+        normalization=applied,
+        class_names=tuple("0123456789"),
+        preprocessing={"white": 16},
     )
 
 
@@ -63,7 +73,16 @@ def fashion_mnist(
     paths = [_find(folder, name) or folder / name for name in FASHION_FILES]
     applied = normalization.choose(mean, std, preferred_normalization, _FASHION)
     train, test = (_read_split(paths[first], paths[first + 1], applied) for first in (0, 2))
-    return Data(train, test, train, num_classes=10, normalization=applied, notes=(f"Read from {folder}.",))
+    return Data(
+        train,
+        test,
+        train,
+        num_classes=10,
+        normalization=applied,
+        notes=(f"Read from {folder}.",),
+        class_names=_FASHION_CLASSES,
+        preprocessing={"white": 255},
+    )
 
 
 def _find(folder: Path, name: str) -> Path | None:

@@ -5,19 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor
 
-from longstride.train import plugins
 from longstride.train.data import files
 from longstride.train.data.base import Data
-from longstride.train.data.corpus import find_corpus, read_in_pieces
+from longstride.train.data.corpus import Corpus, read_in_pieces
+from longstride.train.data.tokenizer import Tokenizer
 from longstride.train.errors import TrainingError
-from longstride.train.recipe.keys import Count, Real
 
 IGNORED = -100
 _TEST_SHARE = 0.05
@@ -66,17 +63,10 @@ class MaskedSequences:
 
 
 def masked_text(
-    path: Path,
-    sequence_length: Annotated[Count, Field(ge=3)] = 512,
-    mask_rate: Annotated[Real, Field(gt=0, le=1)] = 0.15,
-    tokenizer: str | None = None,
+    path: Path, corpus: Corpus, tokenizer: Tokenizer, sequence_length: int, mask_rate: float
 ) -> Data:
-    """The `.txt` files under `path`. The test set is those that their names hold out, or else the last 5%."""
-    corpus, notes = find_corpus(path), []
-    if tokenizer is None:
-        tokenizer = str(path / "vocab.txt") if (path / "vocab.txt").is_file() else "bytes"
-        notes.append(f"data.tokenizer is not set: using {tokenizer}.")
-    encode, vocabulary = _tokenizer(tokenizer)
+    """The test set is the files that their names hold out, or else the last 5%."""
+    encode, vocabulary = _for_masking(tokenizer)
 
     def named(paths: list[Path]) -> str:
         return files.listed(paths, path if path.is_dir() else path.parent)
@@ -101,40 +91,29 @@ def masked_text(
         test=MaskedSequences(test, vocabulary, mask_rate, fixed=True),
         unaugmented=MaskedSequences(train, vocabulary, mask_rate, fixed=True),
         vocab_size=vocabulary.size,
-        notes=(found, *corpus.notes, *notes),
+        notes=(found, *corpus.notes),
+        preprocessing={"objective": "masked", "sequence_length": sequence_length, "tokenizer": tokenizer.name}
+        | {f"{role}_token": getattr(vocabulary, role) for role in ("start", "end", "mask")},
+        tokenizer=tokenizer.loaded,
     )
 
 
-def _tokenizer(name: str) -> tuple[Encoder, Vocabulary]:
-    if name.lower() == "bytes":
+def _for_masking(tokenizer: Tokenizer) -> tuple[Encoder, Vocabulary]:
+    if (loaded := tokenizer.loaded) is None:
         # transformers pads with token 0, which as a byte does not occur in text.
-        return lambda text: np.frombuffer(text.encode(), np.uint8), Vocabulary(
-            size=259, start=256, end=257, mask=258
-        )
-    transformers = plugins.require("transformers", f"The tokenizer {name}")
-    try:
-        if name.endswith(".txt"):
-            tokens = "".join(read_in_pieces(Path(name))).removesuffix("\n").split("\n")
-            if missing := {"[CLS]", "[SEP]", "[MASK]", "[UNK]"} - set(tokens):
-                raise ValueError(f"it lacks {', '.join(sorted(missing))}")
-            is_cased = any(
-                len(token) > 1 and token.isascii() and token.isalpha() and token.istitle() for token in tokens
-            )
-            numbered = {token: index for index, token in enumerate(tokens)}
-            loaded = transformers.BertTokenizer(vocab=numbered, do_lower_case=not is_cased)
-        else:
-            loaded = transformers.AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        raise TrainingError(f"Cannot load data.tokenizer = {name!r}: {error}") from None
+        return tokenizer.encode, Vocabulary(size=259, start=256, end=257, mask=258)
     special = loaded.cls_token_id, loaded.sep_token_id, loaded.mask_token_id
     if None in special:
-        raise TrainingError(f"data.tokenizer = {name!r} lacks a start, separator or mask token.")
+        raise TrainingError(
+            f"data.tokenizer = {tokenizer.name!r} lacks a start, separator or mask token. For next-token "
+            'training, set data.objective = "causal".'
+        )
 
     def encode(text: str) -> np.ndarray:
         lines = loaded(text.splitlines() or [""], add_special_tokens=False, verbose=False)["input_ids"]
         return np.fromiter(chain.from_iterable(lines), np.int32)
 
-    return encode, Vocabulary(max(loaded.get_vocab().values()) + 1, *special)
+    return encode, Vocabulary(tokenizer.size, *special)
 
 
 def _sequences(paths: list[Path], label: str, encode: Encoder, length: int, at_least: int) -> Tensor:

@@ -117,7 +117,7 @@ class Replayer:
         """Take the pass eagerly, and once more from the same state as a graph. The eager result is kept."""
         model, generator = self._task.model, cuda.generator(self._cluster.device)
         results: dict[str, list[Tensor]] = {
-            "loss": [self._tally.running],
+            "loss": [self._tally.running, self._tally.weight],
             "gradients": [param.grad for param in model.parameters() if param.grad is not None],
             "buffers": [buffer.detach() for buffer in model.buffers()],
         }

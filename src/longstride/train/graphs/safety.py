@@ -11,6 +11,7 @@ from longstride.train import host
 from longstride.train.distributed.cluster import Cluster
 from longstride.train.errors import TrainingError
 from longstride.train.graphs import cuda
+from longstride.train.optimizer import is_ours
 from longstride.train.recipe.keys import Recipe
 from longstride.train.task import Task
 
@@ -41,6 +42,7 @@ def _ruled_out(recipe: Recipe, cluster: Cluster) -> str | None:
         f"the device is {cluster.device.type}": not cuda.has_graphs(cluster.device),
         "FSDP2 manages its memory and streams in Python": several and recipe.strategy == "fsdp",
         "find_unused_parameters waits for the device": several and recipe.find_unused_parameters,
+        "an outside optimizer takes its rate from Python": not is_ours(recipe.optimizer),
         "noise_scale keeps its sums in Python": recipe.noise_scale,
         "activation_checkpointing saves the generator's state on the host": recipe.activation_checkpointing,
     }

@@ -17,6 +17,8 @@ from longstride.train.recipe.keys import Recipe
 
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 16
+# These may be written as a bare name.
+_NAMED_TABLES = ("data", "model", "loss", "schedule", "schedule.momentum", "schedule.weight_decay")
 
 # A string that is never closed matches too. If it failed to, the search would start again at each quote in it.
 _STRINGS_AND_COMMENTS = re.compile(
@@ -173,7 +175,7 @@ def _apply(override: str, table: dict[str, Any]) -> None:
     if key in ("epochs", "steps") and text.lower() != "none":
         table.pop("steps" if key == "epochs" else "epochs", None)
     for depth, part in enumerate(path[:-1]):
-        if depth == 0 and isinstance(table.get(part), str) and part in ("data", "model", "loss", "schedule"):
+        if isinstance(table.get(part), str) and ".".join(path[: depth + 1]) in _NAMED_TABLES:
             table[part] = {"name": table[part]}
         table = table.setdefault(part, {})
         if not isinstance(table, dict):

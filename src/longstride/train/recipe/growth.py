@@ -20,7 +20,7 @@ class _Stage(NamedTuple):
 class GrowingTimeline(Timeline):
     """A stage takes up the epoch's order where the one before left it.
 
-    Lengths in epochs and in shares of the run follow the data. They are measured on `clock`, which counts
+    Lengths in epochs, tokens and shares of the run follow the data. They are measured on `clock`, which counts
     the updates that the first batch size would have taken to come as far.
     """
 
@@ -29,11 +29,13 @@ class GrowingTimeline(Timeline):
 
     @property
     def steady(self) -> Timeline:
-        return self._without_growth(self.steps and math.ceil(self.clock(self.steps)))
+        return self._without_growth(
+            math.ceil(self.clock(self.fixed_steps)) if self.fixed_steps else self.steps
+        )
 
     @cached_property
     def total(self) -> int:
-        return self.steps or self._first_step_at(self.steady.total, self._stages)
+        return self.fixed_steps or self._first_step_at(self.steady.total, self._stages)
 
     @property
     def stages(self) -> list[tuple[int, int]]:
@@ -59,7 +61,7 @@ class GrowingTimeline(Timeline):
         stages = [_Stage(0, Place(0, 0, self.batch_size))]
         for start, size in self.changes:
             step = self._updates(start, stages)
-            end = self.steps or self._first_step_at(self.steady.total, stages)
+            end = self.fixed_steps or self._first_step_at(self.steady.total, stages)
             if not stages[-1].step < step < end:
                 raise TrainingError(
                     f"The batch_size of {size:,} would start at update {step:,}. Each stage must start after "
@@ -69,12 +71,13 @@ class GrowingTimeline(Timeline):
             stages.append(_Stage(step, self._place(step, stages)._replace(size=size)))
         return stages
 
-    def _without_growth(self, steps: int | None) -> Timeline:
-        return Timeline(self.count_examples, self.batch_size, self.drop_last, self.epochs, steps)
+    def _without_growth(self, steps: int | str | None) -> Timeline:
+        run = (self.count_examples, self.batch_size, self.drop_last, self.epochs, steps)
+        return Timeline(*run, sequence_length=self.sequence_length)
 
     def _follows_data(self, length: int | str) -> bool:
         _, unit = parse_length(length) or (0, "")
-        return unit == "epochs" or (unit == "%" and self.steps is None)
+        return unit in ("epochs", "tokens") or (unit == "%" and self.fixed_steps is None)
 
     def _updates(self, length: int | str, stages: list[_Stage]) -> int:
         count = self._without_growth(self.steps).updates(length)

@@ -16,7 +16,14 @@ from pydantic import (
 
 from longstride._messages import unknown
 from longstride.train.recipe.growth import GrowingTimeline
-from longstride.train.recipe.units import NUMBER, Timeline, canonical_length, parse_length
+from longstride.train.recipe.units import (
+    NEEDS_SEQUENCE_LENGTH,
+    NUMBER,
+    Timeline,
+    canonical_length,
+    count_tokens,
+    parse_length,
+)
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -43,22 +50,26 @@ def _share(value: Any) -> int | str:
     raise ValueError('must be a number of examples, or a share below 100% such as "10%"')
 
 
+def _count(value: Any) -> int:
+    try:
+        return TypeAdapter(Count).validate_python(value)
+    except ValidationError as error:
+        raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+
+
+def _updates_or_tokens(value: Any) -> int | str:
+    return _count(value) if count_tokens(value) is None else _positive_length(value)
+
+
 def _batch_sizes(value: Any) -> int | list[list[int | str]]:
     """A size, or stages as `[start, size]` pairs."""
-
-    def size(value: Any) -> int:
-        try:
-            return TypeAdapter(Count).validate_python(value)
-        except ValidationError as error:
-            raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
-
     if not isinstance(value, list):
-        return size(value)
+        return _count(value)
     example = 'such as [[0, 512], ["5 epochs", 2048]]'
     if not value or not all(isinstance(stage, list) and len(stage) == 2 for stage in value):
         raise ValueError(f"must be a number, or a list of [start, size] pairs {example}")
     try:
-        stages: list[list[int | str]] = [[canonical_length(start), size(each)] for start, each in value]
+        stages: list[list[int | str]] = [[canonical_length(start), _count(each)] for start, each in value]
     except ValueError:
         raise ValueError(f"each stage must be a length and a whole number above 0, {example}") from None
     if (parse_length(stages[0][0]) or (1,))[0] != 0:
@@ -96,6 +107,7 @@ Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
 Count = Annotated[Integer, Field(ge=1, lt=2**53)]
 Real = Annotated[float, BeforeValidator(_not_a_boolean), Field(allow_inf_nan=False)]
 Interval = Annotated[int | str, BeforeValidator(_positive_length)]
+RunLength = Annotated[int | str, BeforeValidator(_updates_or_tokens)]
 Folded = BeforeValidator(_fold)
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
@@ -143,6 +155,8 @@ class OptimizerTable(Table):
     lr: Annotated[Real, Field(ge=0)] | None = None
     no_decay: Names = ["bias", "norm"]
     no_adapt: Names = ["bias", "norm"]
+    layer_decay: Annotated[Real, Field(gt=0, le=1)] | None = None
+    lr_scales: dict[str, Annotated[Real, Field(ge=0)]] = {}
 
 
 class Recipe(BaseModel):
@@ -153,8 +167,8 @@ class Recipe(BaseModel):
     description: str = ""
 
     epochs: Annotated[Real, Field(gt=0, le=1e9)] | None = None
-    steps: Count | None = None
-    max_steps: Count | None = None
+    steps: RunLength | None = None
+    max_steps: RunLength | None = None
     target_accuracy: Annotated[Real, Field(gt=0, le=1)] | None = None
 
     batch_size: Annotated[int | list[list[Any]], BeforeValidator(_batch_sizes)]
@@ -168,6 +182,7 @@ class Recipe(BaseModel):
     weight_average: Annotated[Real, Field(gt=0, lt=1)] | None = None
     mixup: Annotated[Real, Field(ge=0)] | None = None
     cutmix: Annotated[Real, Field(ge=0)] | None = None
+    average_over: Annotated[Literal["examples", "tokens"], Folded] = "examples"
 
     device: Annotated[Literal["auto", "cpu", "cuda", "xla"], Folded] = "auto"
     precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_precision)] = (
@@ -183,6 +198,7 @@ class Recipe(BaseModel):
     workers: Annotated[Integer, Field(ge=0, le=1024)] = 0
     timeout_seconds: Annotated[Real, Field(ge=1, le=1e7)] = 1800
 
+    log: str | None = None
     log_every: Interval = 10
     eval_every: Interval | None = "1 epochs"
     eval_train: bool = False
@@ -215,13 +231,15 @@ class Recipe(BaseModel):
         return by_default if self.channels_last is None else self.channels_last
 
     def maximises(self, metric: str) -> bool:
-        return self.best_mode == "max" if self.best_mode else not metric.endswith("loss")
+        return self.best_mode == "max" if self.best_mode else not metric.endswith(("loss", "perplexity"))
 
     def timeline(self, count_examples: Callable[[], int]) -> Timeline:
         run = (count_examples, self.batch_sizes[0], self.last_batch == "drop", self.epochs, self.steps)
+        length = _sequence_length(self.data)
         if isinstance(self.batch_size, int):
-            return Timeline(*run)
-        return GrowingTimeline(*run, tuple((start, size) for start, size in self.batch_size[1:]))
+            return Timeline(*run, sequence_length=length)
+        changes = tuple((start, size) for start, size in self.batch_size[1:])
+        return GrowingTimeline(*run, changes, sequence_length=length)
 
     @model_validator(mode="before")
     @classmethod
@@ -239,7 +257,7 @@ class Recipe(BaseModel):
         for key in ("loss", "schedule"):
             if isinstance(recipe.get(key), dict):
                 recipe[key] = {"name": cls.model_fields[key].default.name} | recipe[key]
-        return recipe
+        return _with_sizes_in_examples(recipe)
 
     @model_validator(mode="after")
     def _check_keys_together(self) -> Self:
@@ -249,11 +267,44 @@ class Recipe(BaseModel):
             raise ValueError(
                 'reference_batch_size and lr_scaling ("linear" or "sqrt") go together: give both or neither.'
             )
+        for key in ("steps", "max_steps", "log_every", "eval_every", "checkpoint_every"):
+            if count_tokens(getattr(self, key)) is not None and _sequence_length(self.data) is None:
+                raise ValueError(f"{key} {NEEDS_SEQUENCE_LENGTH}.")
+        if self.log is not None and ":" not in self.log:
+            raise ValueError(f"log names a function of your own, as module:function, and not {self.log!r}.")
         if self.compile and self.device == "xla":
             raise ValueError('device = "xla" compiles the model by itself. Leave out compile = true.')
         if self.mlperf_log is not None and len(self.batch_sizes) > 1:
             raise ValueError("An MLPerf log states one batch size, so mlperf_log needs a fixed batch_size.")
         return self
+
+
+def _sequence_length(data: Any) -> int | None:
+    table = data.options if isinstance(data, Table) else data if isinstance(data, dict) else {}
+    length = plain_value(table.get("sequence_length"))
+    return length if type(length) is int and length > 0 else None
+
+
+def _with_sizes_in_examples(recipe: dict[str, Any]) -> dict[str, Any]:
+    """A size in tokens becomes the nearest whole number of sequences."""
+
+    def converted(key: str, size: Any) -> Any:
+        if isinstance(size, list):
+            is_stage = [isinstance(each, list) and len(each) == 2 for each in size]
+            return [[start, converted(key, each)] for start, each in size] if all(is_stage) else size
+        if (tokens := count_tokens(size)) is None:
+            return size
+        if (length := _sequence_length(recipe.get("data"))) is None:
+            raise ValueError(f"{key} {NEEDS_SEQUENCE_LENGTH}.")
+        if tokens < length:
+            raise ValueError(f"{key} is {size!r}, which is less than one sequence of {length:,}.")
+        return round(tokens / length)
+
+    keys = recipe.keys() & {"batch_size", "micro_batch_size", "reference_batch_size"}
+    changes = {key: converted(key, recipe[key]) for key in keys}
+    if isinstance(data := recipe.get("data"), dict) and "validation" in data:
+        changes["data"] = data | {"validation": converted("data.validation", data["validation"])}
+    return recipe | changes
 
 
 def _belongs_in(key: str) -> str:

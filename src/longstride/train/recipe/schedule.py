@@ -1,4 +1,4 @@
-"""Building the rates of a run from its recipe."""
+"""Building the schedules of a run from its recipe: the rate's, and those of the momentum and the weight decay."""
 
 import inspect
 import math
@@ -12,10 +12,12 @@ from longstride._messages import unknown
 from longstride.schedules import Schedule, config
 from longstride.train.errors import TrainingError
 from longstride.train.plugins import unknown_option
-from longstride.train.recipe.keys import Recipe
+from longstride.train.recipe.keys import Recipe, Table
 from longstride.train.recipe.units import NUMBER, Timeline, canonical_length, parse_length
 
-_DECAYS = ("linear", "polynomial", "cosine")
+SCHEDULED_OPTIONS = ("momentum", "weight_decay")
+_DECAYS = ("linear", "polynomial", "cosine", "wsd")
+_WSD_DECAY = "20%"
 # The names that shapes and presets have for the values that a recipe gives elsewhere.
 _RATE_NAMES = ("lr", "start", "value", "max_lr", "peak_value", "initial_learning_rate", "init_value")
 _TOTAL_NAMES = ("total_steps", "train_steps", "num_training_steps")
@@ -51,8 +53,32 @@ def describe_scaling(recipe: Recipe) -> str:
 
 
 def build_schedule(recipe: Recipe, timeline: Timeline) -> Rates:
-    schedule = _build_steady(recipe, timeline.steady)
+    options = {key: value for key, value in recipe.schedule.options.items() if key not in SCHEDULED_OPTIONS}
+    units = _Units(timeline.steady, base_rate(recipe))
+    schedule = _build_steady("schedule", recipe.schedule.name, options, units, first="lr")
+    if recipe.optimizer.lr is not None and not units.used_lr:
+        raise TrainingError(
+            f"optimizer.lr would have no effect, since [schedule] gives all the rates of {recipe.schedule.name}. "
+            'Remove it, or write those rates in terms of it, as "lr" or "0.1 lr".'
+        )
+    if recipe.optimizer.lr is None and recipe.lr_scaling is not None:
+        raise TrainingError("lr_scaling scales optimizer.lr, which this recipe does not have.")
     return schedule if len(timeline.stages) == 1 else _FollowingData(schedule, recipe, timeline)
+
+
+def build_option_schedule(recipe: Recipe, timeline: Timeline, option: str, own: float) -> Rates:
+    """The table `[schedule.OPTION]`. A shape starts from `own`, which is the optimizer's value."""
+    label = f"schedule.{option}"
+    try:
+        table = Table.model_validate(recipe.schedule.options[option])
+    except ValueError:
+        raise TrainingError(
+            f'{label} must be the name of a shape, or a table such as {{name = "cosine"}}.'
+        ) from None
+    schedule = _build_steady(
+        label, table.name, table.options, _Units(timeline.steady, base_rate(recipe)), own
+    )
+    return schedule if len(timeline.stages) == 1 else lambda update: schedule(timeline.clock(update))
 
 
 @dataclass(frozen=True)
@@ -69,30 +95,23 @@ class _FollowingData:
         return self.schedule(self.timeline.clock(step)) * _factor(self.recipe, growth)
 
 
-def _build_steady(recipe: Recipe, timeline: Timeline) -> Schedule:
-    name, parameters = _find_id(recipe.schedule.name), parameters_of(recipe)
+def _build_steady(label: str, name: str, options: Mapping[str, Any], units: "_Units", first: Any) -> Schedule:
+    """`first` is what a shape starts from, unless `options` says."""
+    name, parameters, timeline = _find_id(name), _parameters(name), units.timeline
     # A preset's own argument called `warmup` comes before ours.
     warmup_keys = [key for key in _WARMUP_KEYS if key not in parameters]
-    for key in recipe.schedule.options:
+    for key in options:
         if key not in parameters and key not in warmup_keys:
-            raise TrainingError(unknown_option("schedule", key, [*parameters, *warmup_keys]))
+            raise TrainingError(unknown_option(label, key, [*parameters, *warmup_keys]))
 
-    units = _Units(timeline, base_rate(recipe))
-    arguments = {key: units.convert(key, value) for key, value in recipe.schedule.options.items()}
+    arguments = {key: units.convert(key, value) for key, value in options.items()}
     warmup = {key: arguments.pop(key) for key in warmup_keys if key in arguments}
-    warming = warmup_steps(recipe, timeline)
+    warming = _warmup_steps(label, options["warmup"], timeline) if "warmup" in warmup else 0
     overlap = warmup.get("warmup_overlap", False)
 
     rate_name = next((key for key in _RATE_NAMES if key in parameters), None)
     if rate_name is not None and rate_name not in arguments:
-        arguments[rate_name] = units.convert(rate_name, "lr")
-    if recipe.optimizer.lr is not None and not units.used_lr:
-        raise TrainingError(
-            f"optimizer.lr would have no effect, since [schedule] gives all the rates of {name}. "
-            'Remove it, or write those rates in terms of it, as "lr" or "0.1 lr".'
-        )
-    if recipe.optimizer.lr is None and recipe.lr_scaling is not None:
-        raise TrainingError("lr_scaling scales optimizer.lr, which this recipe does not have.")
+        arguments[rate_name] = units.convert(rate_name, first)
     _fill_lengths(name, parameters, arguments, timeline, delay=0 if overlap else warming)
 
     try:
@@ -101,7 +120,7 @@ def _build_steady(recipe: Recipe, timeline: Timeline) -> Schedule:
             start = warmup.get("warmup_start", 0.0)
             schedule = schedules.warmup(schedule, steps=warming, start=start, overlap=overlap)
     except (TypeError, ValueError) as error:
-        raise TrainingError(f"[schedule]: {error}") from None
+        raise TrainingError(f"[{label}]: {error}") from None
     return schedule
 
 
@@ -115,21 +134,30 @@ def _find_id(name: str) -> str:
 
 def parameters_of(recipe: Recipe) -> Mapping[str, inspect.Parameter]:
     """Those of the recipe's shape or preset."""
-    return inspect.signature(config.builder(_find_id(recipe.schedule.name))).parameters
+    return _parameters(recipe.schedule.name)
+
+
+def _parameters(name: str) -> Mapping[str, inspect.Parameter]:
+    parameters = dict(inspect.signature(config.builder(_find_id(name))).parameters)
+    if _find_id(name) == "wsd":
+        del parameters["warmup"]  # In a recipe it is warmed up as every other shape is.
+    return parameters
 
 
 def warmup_steps(recipe: Recipe, timeline: Timeline) -> int:
     """The length of the warm-up that the recipe puts in front of its shape or preset."""
-    written = recipe.schedule.options.get("warmup")
-    if written is None or "warmup" in parameters_of(recipe):
-        return 0
+    written = None if "warmup" in parameters_of(recipe) else recipe.schedule.options.get("warmup")
+    return _warmup_steps("schedule", written, timeline)
+
+
+def _warmup_steps(label: str, written: Any, timeline: Timeline) -> int:
     try:
-        steps = timeline.updates(canonical_length(written))
+        steps = 0 if written is None else timeline.updates(canonical_length(written))
     except ValueError as error:
-        raise TrainingError(f"schedule.warmup is {written!r}, but {error}.") from None
+        raise TrainingError(f"{label}.warmup is {written!r}, but {error}.") from None
     if steps > timeline.total:
         raise TrainingError(
-            f"schedule.warmup is {steps:,} updates, which is longer than the run ({timeline.total:,}). "
+            f"{label}.warmup is {steps:,} updates, which is longer than the run ({timeline.total:,}). "
             'Shorten it, or give it as a share of the run, such as "25%".'
         )
     return steps
@@ -141,6 +169,8 @@ def _fill_lengths(
     """Supply the required arguments that follow from the rest of the recipe."""
     if name in _DECAYS:
         arguments.setdefault("end", 0.0)
+    if name == "wsd":
+        arguments.setdefault("decay", timeline.updates(_WSD_DECAY))
     for key, parameter in parameters.items():
         if key in arguments or parameter.default is not parameter.empty:
             continue

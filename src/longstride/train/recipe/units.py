@@ -1,9 +1,9 @@
-"""Lengths that keep their meaning when the batch size changes: `100`, `"2.5 epochs"`, `"25%"`."""
+"""Lengths that keep their meaning when the batch size changes: `100`, `"2.5 epochs"`, `"25%"`, `"2B tokens"`."""
 
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,12 +11,27 @@ from longstride.train.errors import TrainingError
 
 NUMBER = r"[+-]?(?:\d++(?:_\d++)*+\.?\d*+|\.\d++)(?:e[+-]?\d++)?"
 _LENGTH = re.compile(rf"({NUMBER})\s*+(%|epochs?|updates?|steps?|)", re.IGNORECASE)
+_TOKENS = re.compile(rf"({NUMBER})\s*+(ki|mi|[kmbgt]|)\s*+tokens?", re.IGNORECASE)
+_MULTIPLES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20}
 _UNITS = {"%": "%", "epoch": "epochs", "update": "updates", "step": "updates", "": "updates"}
-LENGTH_FORMS = 'a whole number of updates, epochs such as "2.5 epochs", or a share of the run such as "25%"'
+LENGTH_FORMS = (
+    'a whole number of updates, epochs such as "2.5 epochs", a share of the run such as "25%", or tokens such '
+    'as "2B tokens"'
+)
+NEEDS_SEQUENCE_LENGTH = "is in tokens, so the recipe must give data.sequence_length"
+
+
+def count_tokens(value: object) -> float | None:
+    """The number in the likes of "512k tokens", or None if `value` is not of that form."""
+    match = _TOKENS.fullmatch(str(value).strip())
+    amount = float(match[1]) * _MULTIPLES[match[2].lower()] if match else math.inf
+    return amount if math.isfinite(amount) else None
 
 
 def parse_length(value: object) -> tuple[float, str] | None:
     """Split a length into its amount and its unit, or return None if `value` is no length."""
+    if (tokens := count_tokens(value)) is not None:
+        return tokens, "tokens"
     match = _LENGTH.fullmatch(str(value).strip())
     if match is None or not math.isfinite(float(match[1])):
         return None
@@ -33,7 +48,7 @@ def canonical_length(value: object) -> int | str:
         raise ValueError("must not be negative")
     if unit == "updates":
         return int(amount)
-    return f"{amount:.15g}%" if unit == "%" else f"{amount:.15g} epochs"
+    return f"{amount:.15g}%" if unit == "%" else f"{amount:.15g} {unit}"
 
 
 class Place(NamedTuple):
@@ -56,7 +71,14 @@ class Timeline:
     batch_size: int
     drop_last: bool
     epochs: float | None
-    steps: int | None
+    steps: int | str | None
+    """The run's length, in updates or in tokens."""
+    sequence_length: int | None = field(default=None, kw_only=True)
+
+    @property
+    def fixed_steps(self) -> int | None:
+        """The run's length, if that does not depend on the batch size."""
+        return self.steps if isinstance(self.steps, int) else None
 
     @property
     def per_epoch(self) -> int:
@@ -76,7 +98,7 @@ class Timeline:
     @property
     def total(self) -> int:
         """The number of updates in the run."""
-        return self.steps or max(1, self.updates(f"{self.epochs} epochs"))
+        return self.fixed_steps or max(1, self.updates(self.steps or f"{self.epochs} epochs"))
 
     def updates(self, length: int | str) -> int:
         """Round a length to the nearest update; halves go up."""
@@ -87,6 +109,10 @@ class Timeline:
             amount = amount * self.total / 100
         elif unit == "epochs":
             amount *= self.per_epoch
+        elif unit == "tokens":
+            if self.sequence_length is None:
+                raise TrainingError(f"The length {length!r} {NEEDS_SEQUENCE_LENGTH}.")
+            amount /= self.batch_size * self.sequence_length
         return math.floor(amount + 0.5)
 
     def place(self, step: int) -> Place:

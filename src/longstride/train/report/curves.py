@@ -14,6 +14,7 @@ def save_curves(records: list[dict[str, Any]], split: str, path: Path) -> None:
         "loss": {"batch_loss": "batch", "train_loss": "training set", "loss": f"{split} set"},
         "accuracy": {"train_accuracy": "training set", "accuracy": f"{split} set"},
         "learning rate": {"lr": ""},
+        "gradient norm": {"grad_norm": ""},
         "examples": {"noise_scale": "noise scale", "batch_size": "batch size"},
     }
     logged = {key for record in records for key in record}

@@ -17,6 +17,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from longstride._messages import printable
+from longstride.train.checkpoint import export
 from longstride.train.checkpoint.files import BEST, Progress
 from longstride.train.folder import remove_outdated
 from longstride.train.recipe.file import to_toml
@@ -29,7 +30,7 @@ from longstride.train.storage import write_text, writing
 
 _SECONDS_BETWEEN_LINES = 10
 # What is written when a run ends, by `train` or by a sweep. The presence of result.json vouches for the rest.
-_FINAL_FILES = ("result.json", "test.json", "diverged.json", "weights.pt", "curves.png")
+_FINAL_FILES = ("result.json", "test.json", "diverged.json", "weights.pt", export.DESCRIPTION, "curves.png")
 
 
 def say(text: str) -> None:
@@ -44,20 +45,26 @@ def announce(run: Run, folder: Path, note: str) -> None:
     if cluster.local_rank == 0:
         say(
             f"{cluster.describe_node()}; longstride {version('longstride')}, torch {torch.__version__}, "
-            f"Python {platform.python_version()}; back end {run.optimizer.backend}"
+            f"Python {platform.python_version()}; back end {run.updater.backend}"
         )
     if not cluster.is_main:
         return
     weights = sum(parameter.numel() for parameter in run.model.parameters())
     passes = splitter.passes(min(run.timeline.batch_size, len(run.data.train)))
     strategy = f" under {recipe.strategy}" if cluster.world_size > 1 else ""
+    length = run.data.sequence_length
+    in_tokens = (
+        f" ({' and '.join(f'{size * length:,}' for size in recipe.batch_sizes)} tokens)" if length else ""
+    )
     lines = [
         f"{recipe.model.name} ({weights:,} weights, {run.precision}) on {recipe.data.name} "
         f"({len(run.data.train):,} training and {len(run.data.test):,} {run.data.split} examples)",
         *run.data.notes,
+        *run.notes,
         str(run.data.normalization or ""),
-        f"{type(run.optimizer).__name__} ({run.optimizer.dialect}): {run.timeline.total:,} updates at "
-        f"{run.timeline.describe_batch()}, as {cluster.world_size} rank(s) x {passes} micro-batch(es){strategy}",
+        f"{run.updater.name}: {run.timeline.total:,} updates at "
+        f"{run.timeline.describe_batch()}{in_tokens}, as "
+        f"{cluster.world_size} rank(s) x {passes} micro-batch(es){strategy}",
         describe_scaling(recipe),
         f"Writing to {folder}",
         note,
@@ -66,7 +73,7 @@ def announce(run: Run, folder: Path, note: str) -> None:
 
 
 class Reporter:
-    """The progress bar, the metrics file, TensorBoard and the MLPerf log."""
+    """The progress bar, the metrics file, TensorBoard, the user's tracker and the MLPerf log."""
 
     def __init__(self, run: Run, folder: Path, show_progress: bool) -> None:
         self.run, self.folder = run, folder
@@ -89,15 +96,21 @@ class Reporter:
                 self._open_bar(progress.step, stack)
             yield
 
-    def update(self, progress: Progress, loss: float | None, lr: float | None) -> None:
-        """Call after each update, with the loss if it was read, and with the rate too if it is to be logged."""
+    def update(
+        self, progress: Progress, loss: float | None, lr: float | None, grad_norm: float | None
+    ) -> None:
+        """Call after each update, with the loss if it was read, and with the others too if it is to be logged."""
         if loss is not None:
             trained = self.run.timeline.examples_after
             examples = trained(progress.step) - trained(self.logged.step)
             speed = examples / (progress.seconds - self.logged.seconds)
-            self.status = f"loss {loss:.4f}  {speed:,.0f} examples/s"
-            if lr is not None:
-                self._log(progress, {"batch_loss": loss, "lr": lr, "examples_per_second": speed})
+            length = self.run.data.sequence_length
+            self.status = (
+                f"loss {loss:.4f}  {speed * (length or 1):,.0f} {'tokens' if length else 'examples'}/s"
+            )
+            if lr is not None and grad_norm is not None:
+                values = {"batch_loss": loss, "lr": lr, "grad_norm": grad_norm, "examples_per_second": speed}
+                self._log(progress, values | ({"tokens_per_second": speed * length} if length else {}))
         if self.bar is not None:
             self.bar.update(self.bar.task_ids[0], completed=progress.step, description=self.status)
         elif time.monotonic() - self.last_line > _SECONDS_BETWEEN_LINES:
@@ -105,12 +118,7 @@ class Reporter:
 
     def _log(self, progress: Progress, values: dict[str, float]) -> None:
         self.logged = replace(progress)
-        stats = self.run.optimizer.stats()  # A collective when the weights are sharded.
-        ratios = {
-            f"trust_ratio/{name}": float(layer.trust_ratio)
-            for name, layer in stats.items()
-            if layer.trust_ratio is not None
-        }
+        ratios = {f"trust_ratio/{name}": ratio for name, ratio in self.run.updater.trust_ratios().items()}
         if len(self.run.timeline.stages) > 1:
             values["batch_size"] = self.run.timeline.place(progress.step - 1).size
         if self.run.noise is not None and (noise_scale := self.run.noise.estimate().value) is not None:
@@ -151,6 +159,8 @@ class Reporter:
             if self.board is not None:
                 scalars = {tag: value for tag, value in values.items() if not tag.endswith("examples")}
                 self.board.add(step, scalars | board_only)
+            if self.run.tracker is not None:
+                self.run.tracker(dict(record))
 
     def _open_files(self, progress: Progress) -> None:
         """Bring the folder back to where `progress` stands."""
@@ -159,6 +169,7 @@ class Reporter:
         if self.run.recipe.mlperf_log is not None:
             self.mlperf = MlperfLog(self.run, log)
         remove_outdated(self.folder, *_FINAL_FILES, *[f"checkpoints/{BEST}"] * (progress.step == 0))
+        export.remove_for_transformers(self.folder)
         write_text(self.folder / "resolved.toml", to_toml(self.run.recipe))
         self._rewind_metrics(progress)
         self.board = Board(self.folder / "tensorboard", progress.step + 1)

@@ -1,0 +1,90 @@
+"""What a finished run leaves beside `weights.pt`, so that the weights can be used without the trainer."""
+
+import json
+import shutil
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from longstride.train.data import Data
+from longstride.train.recipe.keys import Recipe
+from longstride.train.storage import PARTIAL, write_text, writing
+
+DESCRIPTION, FOR_TRANSFORMERS = "weights.json", "transformers-model"
+_PILLOW_FILTERS = {"bilinear": 2, "bicubic": 3}
+
+
+def describe_weights(recipe: Recipe, data: Data, folder: Path) -> None:
+    normalization = {} if data.normalization is None else data.normalization._asdict()
+    description = {
+        "model": recipe.model.model_dump(),
+        "classes": data.class_names or None,
+        "vocab_size": data.vocab_size,
+        "preprocessing": data.preprocessing | normalization,
+    }
+    write_text(folder / DESCRIPTION, json.dumps(description, indent=1, default=str) + "\n")
+
+
+def is_from_transformers(model: nn.Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+
+
+def remove_for_transformers(folder: Path) -> None:
+    for path in (folder / FOR_TRANSFORMERS, folder / (FOR_TRANSFORMERS + PARTIAL)):
+        if path.exists():
+            with writing(path):
+                shutil.rmtree(path)
+
+
+def save_for_transformers(model: Any, weights: dict[str, Any], data: Data, folder: Path) -> None:
+    """Write the folder that `from_pretrained` opens, whole or not at all. `weights` are the model's, on the host."""
+    config = deepcopy(model.config)
+    if data.class_names and len(data.class_names) == config.num_labels:
+        config.id2label = dict(enumerate(data.class_names))
+        config.label2id = {name: number for number, name in config.id2label.items()}
+    # The live model may be in shards, of a class that FSDP2 has made, so a plain one is given the weights.
+    with torch.device("meta"):
+        plain = next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))(config)
+    # A tied weight is one tensor again, so that transformers stores it once.
+    owners: dict[int, str] = {}
+    tied = {
+        name: owners.setdefault(id(each), name) for name, each in model.state_dict(keep_vars=True).items()
+    }
+    plain.load_state_dict({name: weights[owner] for name, owner in tied.items()}, assign=True)
+    plain.tie_weights()
+    if getattr(model, "generation_config", None) is not None:
+        plain.generation_config = model.generation_config
+
+    remove_for_transformers(folder)
+    partial = folder / (FOR_TRANSFORMERS + PARTIAL)
+    with writing(partial):
+        plain.save_pretrained(partial)
+        if data.tokenizer is not None:
+            data.tokenizer.save_pretrained(partial)
+        if data.normalization is not None:
+            write_text(
+                partial / "preprocessor_config.json", json.dumps(_image_processor(data), indent=1) + "\n"
+            )
+        partial.rename(folder / FOR_TRANSFORMERS)
+
+
+def _image_processor(data: Data) -> dict[str, Any]:
+    """BiT's processor takes the steps that our evaluation does, whatever the model."""
+    assert data.normalization is not None
+    steps, (mean, std) = data.preprocessing, data.normalization
+    settings: dict[str, Any] = {
+        "image_processor_type": "BitImageProcessor",
+        "image_mean": mean,
+        "image_std": std,
+    }
+    settings |= {"rescale_factor": 1 / steps["white"], "do_convert_rgb": len(mean) == 3}
+    if "central_crop" not in steps:
+        return settings | {"do_resize": False, "do_center_crop": False}
+    return settings | {
+        "size": {"shortest_edge": steps["shorter_side"]},
+        "resample": _PILLOW_FILTERS[steps["interpolation"]],
+        "crop_size": dict.fromkeys(("height", "width"), steps["central_crop"]),
+    }
