@@ -94,7 +94,8 @@ def cpu_prefers_bfloat16() -> bool:
     That takes Intel's AMX, or AVX-512's bfloat16 instructions on a processor of AMD's. Older releases of torch
     cannot tell the maker.
     """
-    may_be_amd = getattr(torch.cpu, "get_capabilities", dict)().get("sse4a", True)
+    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()
+    may_be_amd = capabilities.get("sse4a", True)
     return torch.cpu._is_amx_tile_supported() or (torch.cpu._is_avx512_bf16_supported() and may_be_amd)
 
 
