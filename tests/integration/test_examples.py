@@ -17,10 +17,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 import longstride as ls
 from tests.support import assert_near, assert_same, params_of
+from tests.train.helpers import command, logged
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 STEPS, STOP = 24, 8
-IN_ONE_PROCESS = sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"with_lightning_fsdp"})
+IN_ONE_PROCESS = sorted({path.stem for path in EXAMPLES.glob("with_*.py")} - {"with_lightning_fsdp"})
 # Inductor has a test of its own, in test_compile.py.
 ARGUMENTS = {"with_compile": ["--compiler", "aot_eager"]}
 
@@ -160,3 +161,29 @@ def test_lightning_with_fsdp2_on_two_ranks_resumes_and_equals_one_plain_process(
             cross_entropy(model(inputs[batch]), targets[batch]).backward()
             optimizer.step()
     assert_near(torch.load(tmp_path / "weights.pt").values(), model.parameters(), 1e-4)
+
+
+def test_the_tracker_sends_a_runs_metrics_to_mlflow(tmp_path, monkeypatch):
+    settings = {
+        "TRACKING_URI": (tmp_path / "mlruns").as_uri(),
+        "ALLOW_FILE_STORE": "true",
+        "DISABLE_TELEMETRY": "true",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(f"MLFLOW_{name}", value)
+    command(
+        "train",
+        "digits",
+        "--set=log=examples/to_mlflow.py:log",
+        "--set=max_steps=12",
+        "--out",
+        tmp_path / "out",
+    )
+
+    from mlflow import MlflowClient
+
+    (run,) = (client := MlflowClient()).search_runs(["0"])
+    assert run.info.status == "FINISHED"
+    for key in ("batch_loss", "accuracy"):
+        sent = {each.step: each.value for each in client.get_metric_history(run.info.run_id, key)}
+        assert sent == logged(tmp_path / "out", key) != {}

@@ -133,7 +133,7 @@ def test_the_shuffle_mixes_and_never_changes():
     first, second = (Shuffle(0, epoch, 20_000)[:] for epoch in (0, 1))
     for one, other in ((first, second), (first, np.arange(20_000)), (first[1:], first[:-1])):
         assert abs(np.corrcoef(one, other)[0, 1]) < 0.03
-    assert Shuffle(7, 1, 10**9)[:3].tolist() == [0, 0, 0]
+    assert Shuffle(7, 1, 10**9)[:3].tolist() == [234316293, 385165038, 523264344]
 
 
 def test_text_is_tokenised_once_and_in_pieces_as_it_would_be_whole(tmp_path, monkeypatch):
@@ -164,7 +164,7 @@ def test_text_is_tokenised_once_and_in_pieces_as_it_would_be_whole(tmp_path, mon
     assert bytes(read("bytes")).startswith(b"hanged")
     for path in before:
         cut(path, 2)
-    with pytest.raises(TrainingError, match="truncated. Delete it"):
+    with pytest.raises(TrainingError, match=r"truncated\. Delete it"):
         read()
 
 

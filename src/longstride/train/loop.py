@@ -55,7 +55,7 @@ def fit(run: Run, progress: Progress, saver: Saver, report: Reporter, vote: Stop
             # With loss scaling or CUDA graphs only the device knows the count, so asking for it is a wait.
             lr = run.schedule(run.updater.applied_updates(step)) if logs else None
 
-            grad_norm = update(run, batches, step, measures=logs)
+            grad_norm = update(run, batches, step, logs)
             progress.step += 1
 
             # In most updates the host reads nothing, and goes on to queue the next one.
