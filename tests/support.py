@@ -24,6 +24,11 @@ RECIPES = {
     "LARC": {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01},
     "LAMB": {"lr": 0.02, "weight_decay": 0.01, "max_grad_norm": 1.0},
 }
+# These two are the same kind of rule as Adam, so only a few tests take them.
+LATER = {
+    "Lion": {"lr": 0.01, "weight_decay": 0.1},
+    "AdEMAMix": {"lr": 0.01, "betas": (0.9, 0.99, 0.999), "t_alpha": 5, "t_beta3": 5, "weight_decay": 0.1},
+}
 MUON = {"lr": 0.02, "ns_dtype": "float32", "second_moment": "row", "cautious_decay": True}
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
@@ -41,7 +46,7 @@ def device_of(backend):
 def build(name, params, backend="auto", **changes):
     if name == "Muon":
         return ls.Muon(_vectors_to_adamw(list(params)), backend=backend, **MUON | changes)
-    return getattr(ls, name)(params, backend=backend, **RECIPES[name] | changes)
+    return getattr(ls, name)(params, backend=backend, **(RECIPES | LATER)[name] | changes)
 
 
 def _vectors_to_adamw(params):
@@ -83,7 +88,7 @@ def run(optimizer, steps, *, first=0):
 
 def tolerance(name):
     """Frameworks round 1 - beta2 at different points, hence the wider one."""
-    return 5e-5 if name in ("Adam", "AdamW", "LAMB") else 5e-6
+    return 5e-5 if name in ("Adam", "AdamW", "LAMB", "AdEMAMix") else 5e-6
 
 
 def assert_near(got, expected, limit):

@@ -8,9 +8,11 @@ _signals.listen_if_command()
 from longstride import mlperf, ops, schedules
 from longstride.noise import NoiseScale
 from longstride.optim.adam import Adam, AdamW
+from longstride.optim.ademamix import AdEMAMix
 from longstride.optim.groups import param_groups
 from longstride.optim.lamb import LAMB
 from longstride.optim.lars import LARC, LARS
+from longstride.optim.lion import Lion
 from longstride.optim.muon import Muon
 from longstride.optim.rmsprop import RMSprop
 from longstride.optim.routing import muon_groups
@@ -24,8 +26,10 @@ __all__ = [
     "LARC",
     "LARS",
     "SGD",
+    "AdEMAMix",
     "Adam",
     "AdamW",
+    "Lion",
     "Muon",
     "NoiseScale",
     "RMSprop",

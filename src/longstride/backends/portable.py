@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from longstride.backends import rows
 from longstride.backends.control import FACTOR, RATES, SKIP
 from longstride.backends.protocol import STEP, Bucket, Entry
-from longstride.rule import codecs, stages
+from longstride.rule import narrow, stages
 from longstride.rule.stages import KernelSpec, Stage
 
 # Working in pieces bounds the temporaries. On the CPU it also keeps them in cache, and keeps each sum below
@@ -18,6 +19,9 @@ _PIECE_SIZES = {"cpu": 1 << 15, "cuda": 1 << 24, "mps": 1 << 24}
 
 class _Numbers:
     """A rule's `c`. `torch.compile` cannot trace the making of a SimpleNamespace."""
+
+    first_counter: Tensor | None = None
+    counter: Tensor
 
     def __init__(self, **values: Any) -> None:
         for name, value in values.items():
@@ -31,7 +35,7 @@ class PortableBucket(Bucket):
         self, spec: KernelSpec, entries: Sequence[Entry], sizes: Sequence[int], device: torch.device
     ) -> None:
         super().__init__(spec, entries, sizes, device)
-        self._codecs = codecs.for_columns(dict(spec.columns))
+        self._codecs = spec.by_name
         self._compute_dtype = spec.compute_dtype
 
     def bind(self, tensors: Sequence[Any]) -> None:
@@ -94,7 +98,10 @@ class PortableBucket(Bucket):
         for row, (group, columns, counter) in self._present.items():
             step = 1.0 if counter is None else self._numbers(counter.to(self.sums.dtype)[None])[0]
             lr, factor = control[RATES + group], control[FACTOR]
-            yield row, columns, _Numbers(**groups[group], lr=lr, grad_factor=factor, step=step)
+            c = _Numbers(**groups[group], lr=lr, grad_factor=factor, step=step)
+            if self.spec.narrow and counter is not None:
+                c.first_counter = counter.int() * narrow.STEP_STRIDE + self.entries[row].salt
+            yield row, columns, c
 
     def _run(
         self,
@@ -108,15 +115,28 @@ class PortableBucket(Bucket):
         """Run one stage over one entry, and return the sums of its terms, if it has any."""
         limit = None if torch.compiler.is_compiling() else _PIECE_SIZES.get(self.device.type)
         total = None
-        for piece in _pieces(columns, limit):
-            loaded = {name: self._widened(tensor) for name, tensor in piece.items()}
+        # State in fewer bits needs each element's block and index.
+        in_rows = c.first_counter is not None
+        pieces: Iterator[Any] = (
+            rows.pieces(columns, rows.order_of(columns["weight"]), limit)
+            if in_rows
+            else _pieces(columns, limit)
+        )
+        for piece in pieces:
+            loaded = {name: self._widened(piece.blocks(name) if in_rows else piece[name]) for name in columns}
+            if in_rows:
+                c.counter = piece.indices() + c.first_counter
             stores, terms = stage(self.spec.rule, self._codecs, loaded, c, sums)
             if terms:
                 partial = torch.stack([term.sum() for term in terms]).to(self.sums.dtype)
                 total = partial if total is None else total + partial
             for name, value in stores.items():
-                piece[name].copy_(value if skip is None else torch.where(skip, loaded[name], value))
-        return total
+                kept = value if skip is None else torch.where(skip, loaded[name], value)
+                if in_rows:
+                    piece.write(name, kept)
+                else:
+                    piece[name].copy_(kept)
+        return self.sums.new_zeros(self.sums.size(1)) if total is None and in_rows else total
 
     def _widened(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._compute_dtype if tensor.is_floating_point() else torch.int32)

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from longstride.backends import rows
 from longstride.backends.control import Buffers, Control
+from longstride.rule import narrow
 from longstride.rule.maths import scalar_dtype
 from longstride.rule.matrices import SECOND_MOMENT
 from longstride.rule.stages import KernelSpec
@@ -19,8 +21,8 @@ STEP = "step"
 NOT_COLUMNS = (STEP, SECOND_MOMENT)
 """The slots whose tensors have no element for each of the weight's."""
 
-SIZE, GROUP, FIRST_BLOCK, COUNTER, COLUMNS = range(5)
-"""A row of a table: three numbers, the address of the step counter, then the address of each column."""
+SIZE, GROUP, FIRST_BLOCK, ROW_LENGTH, SALT, COUNTER, COLUMNS = range(7)
+"""A row of a table: five numbers, the address of the step counter, then the address of each column."""
 
 IDLE = -1
 """Stands for every address of a weight that has no gradient in this step. Kernels pass over such a row."""
@@ -50,12 +52,17 @@ class Entry(NamedTuple):
         position: Its place among all the weights, whether or not they have gradients.
         group: Its row in the table of coefficients, and its place among the rates.
         slots: By name, where its columns and its step counter are in the step's flat list of tensors.
+        narrow: The names of its state that is kept in fewer bits.
+        row_length, salt: For that state, the length of the weight's rows, and what its counters start from.
     """
 
     label: str
     position: int
     group: int
     slots: dict[str, int]
+    narrow: tuple[str, ...] = ()
+    row_length: int = 1
+    salt: int = 0
 
     @property
     def leading(self) -> int:
@@ -78,6 +85,7 @@ class Bucket(ABC):
         backend: The back end's name.
         symmetric_product: One for float16 that is quicker than `plain_product`, if the back end has one.
         control: What makes the control vector on a device that has such a bucket.
+        sizes: Each entry's number of elements, with those that would fill up the last block of each row.
         sums: For each entry, the sums that the last `before` found.
         table: One row for each entry, without the addresses. Empty if the bucket takes tensors in `bind`.
         slots: For each row, the slots whose addresses complete it.
@@ -108,6 +116,9 @@ class Bucket(ABC):
     ) -> None:
         self.spec, self.entries, self.device = spec, entries, device
         self.sizes = np.array(sizes, dtype=np.int64)
+        self._row_lengths = np.array([entry.row_length for entry in entries], dtype=np.int64)
+        if spec.has_blocks:
+            self.sizes = self.sizes // self._row_lengths * rows.blocks_in(self._row_lengths) * narrow.BLOCK
         self.sums = torch.zeros(len(entries), spec.sum_count, dtype=scalar_dtype(device), device=device)
         self.table = np.zeros((0, COLUMNS + len(spec.columns)), dtype=np.int64)
         self.slots = self.table[:, COUNTER:]
@@ -143,6 +154,10 @@ class Bucket(ABC):
         self.table = np.zeros((len(self.entries), self.table.shape[1]), dtype=np.int64)
         self.table[:, SIZE], self.table[:, FIRST_BLOCK] = self.sizes, blocks.cumsum() - blocks
         self.table[:, GROUP] = [entry.group for entry in self.entries]
+        self.table[:, ROW_LENGTH], self.table[:, SALT] = (
+            self._row_lengths,
+            [entry.salt for entry in self.entries],
+        )
         # A row without a counter has its first column's address there, which tells as well whether it is idle.
         names = [STEP, *dict(self.spec.columns)]
         self.slots = np.array([[e.slots.get(name, e.leading) for name in names] for e in self.entries])

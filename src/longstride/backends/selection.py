@@ -13,6 +13,7 @@ from longstride._messages import unknown
 from longstride.backends import memory
 from longstride.backends.portable import PortableBucket
 from longstride.backends.protocol import Bucket, SymmetricProduct
+from longstride.rule.narrow import SCALES
 from longstride.rule.stages import KernelSpec
 
 BACKENDS = ("auto", "portable", "numba", "triton")
@@ -101,6 +102,6 @@ def _layout_obstacle(columns: Mapping[str, Tensor]) -> str | None:
         if name != "grad":
             if not memory.is_dense(tensor) or tensor.is_neg():
                 return f"its {name} is a strided or negated view"
-            if not memory.same_order(tensor, first):
+            if not (tensor.is_contiguous() if name.endswith(SCALES) else memory.same_order(tensor, first)):
                 return f"its {name} has another memory format than its weight"
     return None

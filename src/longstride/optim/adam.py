@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, Never
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -36,6 +37,7 @@ ADAM = Rule(
     dialects={"torch": {}},
     coefficients=coefficients,
     state=initial_state,
+    squares=("exp_avg_sq", "max_exp_avg_sq"),
     after=after,
 )
 ADAMW = GROUP_RULES["adamw"] = replace(
@@ -66,6 +68,7 @@ class Adam(FusedOptimizer):
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
         clip_grad_value: Then clamp each element of the gradient to plus or minus this.
         backend: "auto", "portable", "numba" or "triton".
+        state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for
             the device.
 
@@ -104,6 +107,7 @@ class Adam(FusedOptimizer):
         clip_grad_value: float | None = None,
         dialect: str = "torch",
         backend: str = "auto",
+        state_dtype: str | torch.dtype = "float32",
         fused_grad_scaler: bool = False,
         **unknown: Never,
     ) -> None:
@@ -133,6 +137,7 @@ class AdamW(FusedOptimizer):
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
         clip_grad_value: Then clamp each element of the gradient to plus or minus this.
         backend: "auto", "portable", "numba" or "triton".
+        state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for
             the device.
 
@@ -171,6 +176,7 @@ class AdamW(FusedOptimizer):
         clip_grad_value: float | None = None,
         dialect: str = "torch",
         backend: str = "auto",
+        state_dtype: str | torch.dtype = "float32",
         fused_grad_scaler: bool = False,
         **unknown: Never,
     ) -> None:

@@ -15,7 +15,7 @@ from longstride.backends.control import NORM, Signals
 from longstride.optim import assigned_groups, loading, new_group, options, stats
 from longstride.optim.depth import DEPTH
 from longstride.rule.contract import Group, Options, Rule
-from longstride.rule.options import switch
+from longstride.rule.options import STATE_DTYPE, switch
 from longstride.step.counts import APPLIED, SKIPPED
 from longstride.step.gather import keys_of
 from longstride.step.plan import Deferred
@@ -44,7 +44,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         fused_grad_scaler = switch("fused_grad_scaler", given.pop("fused_grad_scaler"))
         self._start(Stepper(self._rule, given.pop("backend")), fused_grad_scaler)
         hints = {name: given.pop(name) for name in options.HINTS if name in given and name in arguments}
+        state_dtype = options.stored(self._rule, STATE_DTYPE, given.pop(STATE_DTYPE, "float32"))
         defaults = options.resolve(self._rule, dialect, given)
+        if state_dtype != "float32":
+            defaults[STATE_DTYPE] = state_dtype
         schedule = new_group.as_schedule(lr)
         lr = options.stored(self._rule, "lr", lr) if schedule is None else new_group.FirstRate(schedule)
         defaults = {"lr": lr, **defaults, **hints, "dialect": dialect}
@@ -169,8 +172,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from a state saved by this optimizer, or by its counterpart in torch, timm or apex.
 
-        The saved options replace the live ones; schedules and the back end stay. Tensors are copied. A state
-        that does not fit is refused, with nothing changed.
+        The saved options replace the live ones; schedules, the back end and `state_dtype` stay. Tensors are
+        copied, and converted to that dtype. A state that does not fit is refused, with nothing changed.
         """
         state: dict[Any, Any] = {}
         rates: list[Any] = []

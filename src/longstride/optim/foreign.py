@@ -70,6 +70,7 @@ _SOURCES = (
         "weight_decay momentum nesterov ns_coefficients eps ns_steps adjust_lr_fn",
         lacks="safety_factor",
     ),
+    _Source("timm's Lion", ("Lion",), "timm", "betas weight_decay", later="maximize", lacks="eps"),
     _Source("apex's FusedLAMB", ("LAMB",), "apex", _LAMB_KEYS, lacks="trust_clip always_adapt"),
 )
 _RENAMED = {"trust_coeff": "trust_coefficient", "decoupled_decay": "decoupled_weight_decay"}

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any, Never
 
+import torch
 from torch.optim.optimizer import ParamsT
 
 from longstride.optim.base import FusedOptimizer, LearningRate
@@ -86,6 +87,7 @@ RULE = Rule(
     check=check,
     coefficients=coefficients,
     state=initial_state,
+    squares=("exp_avg_sq",),
     before=before,
     across=across,
     after=after,
@@ -122,6 +124,7 @@ class LAMB(FusedOptimizer):
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
         clip_grad_value: Then clamp each element of the gradient to plus or minus this.
         backend: "auto", "portable", "numba" or "triton".
+        state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for
             the device.
 
@@ -163,6 +166,7 @@ class LAMB(FusedOptimizer):
         clip_grad_value: float | None = None,
         dialect: str = "optax",
         backend: str = "auto",
+        state_dtype: str | torch.dtype = "float32",
         fused_grad_scaler: bool = False,
         **unknown: Never,
     ) -> None:

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any, Never
 
+import torch
 from torch.optim.optimizer import ParamsT
 
 from longstride.optim.base import FusedOptimizer, LearningRate
@@ -112,6 +113,7 @@ class LARS(FusedOptimizer):
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
         clip_grad_value: Then clamp each element of the gradient to plus or minus this.
         backend: "auto", "portable", "numba" or "triton".
+        state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for
             the device.
 
@@ -154,6 +156,7 @@ class LARS(FusedOptimizer):
         clip_grad_value: float | None = None,
         dialect: str = "mlperf",
         backend: str = "auto",
+        state_dtype: str | torch.dtype = "float32",
         fused_grad_scaler: bool = False,
         **unknown: Never,
     ) -> None:
@@ -188,6 +191,7 @@ class LARC(FusedOptimizer):
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
         clip_grad_value: Then clamp each element of the gradient to plus or minus this.
         backend: "auto", "portable", "numba" or "triton".
+        state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for
             the device.
 
@@ -231,6 +235,7 @@ class LARC(FusedOptimizer):
         clip_grad_value: float | None = None,
         dialect: str = "apex",
         backend: str = "auto",
+        state_dtype: str | torch.dtype = "float32",
         fused_grad_scaler: bool = False,
         **unknown: Never,
     ) -> None:

@@ -18,17 +18,22 @@ from longstride.optim.groups import regrouped
 from longstride.rule import codecs
 from longstride.rule.contract import Group, Rule
 from longstride.rule.matrices import SECOND_MOMENT
+from longstride.rule.narrow import CODES, SCALES
+from longstride.rule.options import STATE_DTYPE
+from longstride.step import narrow_state
 from longstride.step import state as states
 from longstride.step.counts import APPLIED, SKIPPED
 from longstride.step.gather import keys_of, label_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""That of a group with a `state_dtype`. Any other is still written as version 1, which earlier releases read."""
 
 # The key of the optimizer's name in a group, and the one that is used where the user has taken that.
 _NAME, SPARE_NAME = "optimizer", "longstride_optimizer"
 # What a tensor's state may hold although its group's options do not call for it. All else is the user's own.
 _STATE_NAMES = {STEP, *codecs.EXTRA_COLUMNS, "momentum_buffer"}
 _STATE_NAMES |= {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "grad_avg"}
+_UNCOUNTED = {"momentum_buffer", "exp_avg"}
 
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
@@ -36,7 +41,10 @@ _WRAPPERS = re.compile(r"\b(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wr
 def identity(rule: Rule, group: Group) -> Group:
     """What marks a group as ours. It is in the groups because distributed checkpoints keep nothing else."""
     is_users = SPARE_NAME in group or group.get(_NAME, rule.name) != rule.name
-    return {"format_version": FORMAT_VERSION, SPARE_NAME if is_users else _NAME: rule.name}
+    return {
+        "format_version": FORMAT_VERSION if STATE_DTYPE in group else 1,
+        SPARE_NAME if is_users else _NAME: rule.name,
+    }
 
 
 def is_marked(group: Group) -> bool:
@@ -74,6 +82,9 @@ def read(
             raise ValueError(
                 f"The state of a group under {own.name} would go to one under {rule.of(ours).name}."
             )
+        group.pop(STATE_DTYPE, None)
+        if STATE_DTYPE in ours:
+            group[STATE_DTYPE] = options.stored(own, STATE_DTYPE, ours[STATE_DTYPE])
         plain = own.checked(group)
         needed = own.state(plain)
         matrices = own.matrices(plain | {"dialect": group["dialect"]}) if own.matrices else None
@@ -85,21 +96,28 @@ def read(
             if (entry := saved["state"].get(index)) is None:
                 continue
             known = {*needed, *_STATE_NAMES, *[SECOND_MOMENT] * bool(matrices)}
+            in_codes = [name for name in states.names_in_codes(entry) if name in known]
+            known |= {narrow_state.ORDER, *(name + ending for name in known for ending in (CODES, SCALES))}
             values = {name: value for name, value in entry.items() if name in known and value is not None}
             if values and not is_ours:
                 values = _completed(values, label, needed, group_step)
-            if values and always_needed and (missing := {*always_needed, STEP} - values.keys()):
+            if values and always_needed and (missing := {*always_needed, STEP} - {*values, *in_codes}):
                 raise ValueError(f"This state is damaged: that of {label} lacks {sorted(missing)}.")
             users_names |= entry.keys() - known
             moment_length = matrices.moment_length(param.shape, label) if matrices else None
-            copies = _copied(param, label, values, moment_length)
+            storage, _ = narrow_state.storage_of(param, group.get(STATE_DTYPE, "float32"))
+            copies = _copied(param, label, values, moment_length, storage, own.squares)
             state[param] = copies | {
                 name: _users_own(param, label, name, value)
                 for name, value in entry.items()
                 if name not in known
             }
-            # Beside nothing but a momentum buffer, other libraries count no steps.
-            if STEP in copies and copies.keys() & (needed.keys() - {"momentum_buffer"}):
+            # Beside nothing but one average of the gradients, other libraries count no steps.
+            if (
+                STEP in copies
+                and needed.keys() - _UNCOUNTED
+                and {*values, *in_codes} & (needed.keys() - {"momentum_buffer"})
+            ):
                 counted.append(copies[STEP])
         if "param_names" in ours:
             group["param_names"] = ours["param_names"]
@@ -184,10 +202,10 @@ def _ours(saved: Sequence[Group], rule: Rule) -> list[Group]:
     for group in saved:
         if missing := {"format_version", _NAME} - group.keys():
             raise ValueError(f"This state is damaged: a group lacks {sorted(missing)}.")
-        if group["format_version"] != FORMAT_VERSION:
+        if group["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
                 f"This state has format version {group['format_version']!r}, and this release of longstride "
-                f"reads version {FORMAT_VERSION}. Upgrade longstride."
+                f"reads up to version {FORMAT_VERSION}. Upgrade longstride."
             )
         if optimizer_name(group) != rule.name:
             raise ValueError(f"This state is from ls.{optimizer_name(group)}, not ls.{rule.name}.")
@@ -213,18 +231,27 @@ def _completed(
             f"The saved state of {label} has {sorted(tensors)}, where {sorted(needed)} was expected: "
             "it comes from another optimizer."
         )
-    if STEP not in values and group_step is None and tensors != {"momentum_buffer"}:
+    if STEP not in values and group_step is None and not (tensors and tensors <= _UNCOUNTED):
         raise ValueError(f"The saved state of {label} has no step count, which its bias correction needs.")
     return {STEP: 1 if group_step is None else group_step} | values
 
 
 def _copied(
-    param: Tensor, label: str, values: Mapping[str, Any], moment_length: int | None
+    param: Tensor,
+    label: str,
+    values: Mapping[str, Any],
+    moment_length: int | None,
+    storage: str,
+    squares: Sequence[str],
 ) -> dict[str, Any]:
-    dtype = codecs.compute_dtype(param.dtype)
-    copies = {}
+    copies: dict[str, Any] = {}
     for name, value in values.items():
-        if name == STEP:
+        if name == narrow_state.ORDER or name.endswith(SCALES) or name + CODES in values:
+            continue  # It goes with the codes.
+        if name.endswith(CODES):
+            name = name.removesuffix(CODES)
+            copies |= states.stored(param, label, name, values, storage, is_square=name in squares, copy=True)
+        elif name == STEP:
             copies[name] = states.counter(param, label, value).clone()
             if not copies[name].is_meta and not 0 <= float(copies[name]) < math.inf:
                 raise ValueError(f"The step count of {label} is {value!r}, which is not a count.")
@@ -235,8 +262,14 @@ def _copied(
                 raise TypeError(
                     f"The saved state {name!r} of {label} is {value.dtype}, unlike the parameter."
                 )
-            stored = codecs.EXTRA_COLUMNS.get(name, dtype)
-            copies[name] = states.conformed(param, label, name, value, stored, copy=True)
+            if name in codecs.EXTRA_COLUMNS:
+                copies[name] = states.conformed(
+                    param, label, name, value, codecs.EXTRA_COLUMNS[name], copy=True
+                )
+            else:
+                copies |= states.stored(
+                    param, label, name, values, storage, is_square=name in squares, copy=True
+                )
         else:
             raise TypeError(f"The saved state {name!r} of {label} is {value!r}, not a tensor.")
     return copies

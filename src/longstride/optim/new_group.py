@@ -85,7 +85,7 @@ def resolved(given: Any, rule: Rule, defaults: Group, others: Sequence[Group], b
 def apply_lr_scale(group: Group) -> None:
     """Multiply `lr_scale` into a rate that is a number, unless the group has been in an optimizer before."""
     if "lr_scale" in group and APPLIED not in group and as_schedule(group["lr"]) is None:
-        group["lr"] = options.RATE_OPTIONS["lr"].stored("lr", group["lr"]) * float(group.pop("lr_scale"))
+        group["lr"] = options.GROUP_OPTIONS["lr"].stored("lr", group["lr"]) * float(group.pop("lr_scale"))
 
 
 def schedule_of(group: Group, likely: Schedule | None) -> Schedule | None:
@@ -107,4 +107,4 @@ def first_rate(lr: Any, update: int, group: Group, others: Sequence[Group]) -> f
     if isinstance(lr, Tensor) and any(lr is other["lr"] for other in others):
         # Shared, one group's scheduler would overwrite the other's rate.
         lr = lr.clone()
-    return options.RATE_OPTIONS["lr"].stored("lr", lr)
+    return options.GROUP_OPTIONS["lr"].stored("lr", lr)

@@ -8,7 +8,7 @@ from typing import Any
 
 from longstride._messages import unknown
 from longstride.rule.contract import GROUP_RULES, Group, Rule
-from longstride.rule.options import NOT_NEGATIVE, Option
+from longstride.rule.options import NOT_NEGATIVE, STATE_DTYPE, Option, state_dtype
 
 
 class _Unset:
@@ -33,9 +33,10 @@ class TorchFlag(int):
 
 UNSET: Any = _Unset()
 
-RATE_OPTIONS = {
+GROUP_OPTIONS = {
     "lr": Option(None, replace(NOT_NEGATIVE, wording="a finite number, at least 0, or a schedule")),
     "lr_scale": Option(1.0, NOT_NEGATIVE),
+    STATE_DTYPE: Option("float32", state_dtype),
 }
 """What a group holds beside its rule's options."""
 
@@ -74,12 +75,12 @@ _FOREIGN = {
 
 def stored(rule: Rule, name: str, value: Any) -> Any:
     """What a group holds for an option or its rate. Raises if the value is not valid."""
-    return (RATE_OPTIONS.get(name) or rule.options[name]).stored(name, value)
+    return (GROUP_OPTIONS.get(name) or rule.options[name]).stored(name, value)
 
 
 def names_in(rule: Rule, group: Group) -> set[str]:
-    """Those of a group's keys that are options or its rate."""
-    return group.keys() & {*rule.options, *RATE_OPTIONS}
+    """Those of a group's keys that are options, of its rule or of any."""
+    return group.keys() & {*rule.options, *GROUP_OPTIONS}
 
 
 def resolve(rule: Rule, dialect: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -104,7 +105,7 @@ def completed(rule: Rule, group: Group) -> Group:
 
 def warn_of_misnamed(rule: Rule, group: Group, dialect: str) -> None:
     """A group may carry any key of the user's own, but one that looks meant as an option is pointed out."""
-    own, known = rule.of(group), [*rule.of(group).options, *RATE_OPTIONS]
+    own, known = rule.of(group), [*rule.of(group).options, *GROUP_OPTIONS]
     if isinstance(name := group.get("rule"), str) and own is rule and name.lower() != rule.name.lower():
         message = (
             f"A parameter group's key 'rule' is kept, but has no effect. {unknown('rule', name, GROUP_RULES)}"
@@ -123,7 +124,7 @@ def warn_of_misnamed(rule: Rule, group: Group, dialect: str) -> None:
 def _explain(rule: Rule, name: str) -> str:
     ours, dialect = _FOREIGN.get(name, (None, None))
     if ours not in (*rule.options, "lr"):
-        return unknown(f"{rule.name} option", name, ["lr", *rule.options, "dialect", "backend"])
+        return unknown(f"{rule.name} option", name, ["lr", *rule.options, "dialect", "backend", STATE_DTYPE])
     message = f"{rule.name} has no option {name!r}: here it is {ours!r}"
     message += ", with the opposite meaning." if name == "adam_w_mode" else "."
     if dialect in rule.dialects:

@@ -2,6 +2,7 @@
 
 from typing import Any, Never
 
+import torch
 from torch.optim.optimizer import ParamsT
 
 from longstride.optim.base import FusedOptimizer, LearningRate
@@ -9,7 +10,7 @@ from longstride.optim.options import UNSET, TorchDefault
 from longstride.rule import formulas
 from longstride.rule.contract import Coefficients, Options, Rule, State, Value
 from longstride.rule.maths import sqrt, where
-from longstride.rule.options import FRACTION, NOT_NEGATIVE, SHARED, Option
+from longstride.rule.options import FRACTION, NOT_NEGATIVE, SHARED, STATE_DTYPE, Option
 
 
 def coefficients(options: Options) -> Coefficients:
@@ -41,6 +42,14 @@ def after(weight: Value, grad: Value, state: State, c: Any) -> tuple[Value, Stat
     return weight, {**changed, **buffer}
 
 
+def check(options: Options) -> None:
+    if options["centered"] and options.get(STATE_DTYPE, "float32") != "float32":
+        raise ValueError(
+            "centered=True subtracts two averages that may be nearly equal, and their rounding could make the "
+            'result negative. It needs state_dtype="float32".'
+        )
+
+
 _OPTIONS = {
     **(SHARED | formulas.MOMENTUM_VARIANTS | formulas.DECAY),
     "alpha": Option(0.99, FRACTION),
@@ -62,8 +71,10 @@ RULE = Rule(
     name="RMSprop",
     options=_OPTIONS,
     dialects=_DIALECTS,
+    check=check,
     coefficients=coefficients,
     state=initial_state,
+    squares=("square_avg",),
     after=after,
 )
 _ALPHA, _EPS = TorchDefault(0.99), TorchDefault(1e-8)
@@ -100,6 +111,7 @@ class RMSprop(FusedOptimizer):
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
         clip_grad_value: Then clamp each element of the gradient to plus or minus this.
         backend: "auto", "portable", "numba" or "triton".
+        state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for
             the device.
 
@@ -145,6 +157,7 @@ class RMSprop(FusedOptimizer):
         clip_grad_value: float | None = None,
         dialect: str = "torch",
         backend: str = "auto",
+        state_dtype: str | torch.dtype = "float32",
         fused_grad_scaler: bool = False,
         **unknown: Never,
     ) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any, Never
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -51,6 +52,7 @@ class SGD(FusedOptimizer):
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
         clip_grad_value: Then clamp each element of the gradient to plus or minus this.
         backend: "auto", "portable", "numba" or "triton".
+        state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for
             the device.
 
@@ -87,6 +89,7 @@ class SGD(FusedOptimizer):
         clip_grad_value: float | None = None,
         dialect: str = "torch",
         backend: str = "auto",
+        state_dtype: str | torch.dtype = "float32",
         fused_grad_scaler: bool = False,
         **unknown: Never,
     ) -> None:

@@ -5,7 +5,7 @@ these are the columns of a weight.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import ClassVar
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from longstride.rule.contract import State, Value
 from longstride.rule.maths import bits, from_bits, where
+from longstride.rule.narrow import CODES, SCALES, Blocks, RandomBfloat16
 from longstride.rule.trace import Symbol, apply
 
 REMAINDER = "weight_remainder"
@@ -38,10 +39,6 @@ class Codec:
 
     def __init__(self, name: str, dtype: torch.dtype) -> None:
         self.name, self.dtype = name, dtype
-
-    def shapes(self, weight: torch.Size) -> dict[str, torch.Size]:
-        """The shape of each of its columns, beside a weight of this shape."""
-        return dict.fromkeys((self.name, *self.extra), weight)
 
     def load(self, columns: State) -> Value:
         return columns[self.name]
@@ -85,6 +82,7 @@ class MasterCopy(Codec):
 
 
 EXTRA_COLUMNS = Remainder.extra | MasterCopy.extra
+AnyCodec = Codec | RandomBfloat16 | Blocks
 
 
 def for_weight(weight: Tensor) -> type[Codec]:
@@ -95,14 +93,18 @@ def for_weight(weight: Tensor) -> type[Codec]:
     return MasterCopy if weight.dtype in (torch.bfloat16, torch.float16) else Codec
 
 
-def for_columns(dtypes: Mapping[str, torch.dtype]) -> dict[str, Codec]:
-    """By name, the codec of each value that columns of these names and dtypes hold."""
+def for_columns(dtypes: Mapping[str, torch.dtype], narrow: Collection[str]) -> dict[str, AnyCodec]:
+    """By name, the codec of each value that such columns hold. The values in `narrow` are state in fewer bits."""
     of_weight = Remainder if REMAINDER in dtypes else MasterCopy if MASTER in dtypes else Codec
-    return {
-        name: (of_weight if name == "weight" else Codec)(name, dtype)
-        for name, dtype in dtypes.items()
-        if name not in EXTRA_COLUMNS
-    }
+    by_name: dict[str, AnyCodec] = {}
+    for column, dtype in dtypes.items():
+        if column.endswith(CODES):
+            by_name[column.removesuffix(CODES)] = Blocks(column.removesuffix(CODES), dtype)
+        elif column in narrow:
+            by_name[column] = RandomBfloat16(column)
+        elif column not in EXTRA_COLUMNS and not column.endswith(SCALES):
+            by_name[column] = (of_weight if column == "weight" else Codec)(column, dtype)
+    return by_name
 
 
 def exchanged(weight: Tensor, name: str, extra: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from operator import itemgetter
 from typing import Any
 
 from longstride.rule.matrices import MatrixOptions
-from longstride.rule.options import Option
+from longstride.rule.options import STATE_DTYPE, Option, state_dtype
 
 Value = Any
 """A number, a tensor or a symbol."""
@@ -46,6 +46,7 @@ class Rule:
         check: Raises if options that are each valid do not go together.
         coefficients: A group's options, as numbers and switches.
         state: The names and initial values of the state that a group's options call for.
+        squares: The names of the state that is never negative, and of which a root is taken.
         before: `(weight, grad, state, c) -> (terms, changed state)`. Each term is summed over the tensor.
         across: `(*sums, c) -> values`, from the sums over the whole tensor, on all ranks. The first value
             is the trust ratio.
@@ -61,6 +62,7 @@ class Rule:
     check: Callable[[Options], None] = lambda options: None
     coefficients: Callable[[Options], Coefficients]
     state: Callable[[Options], dict[str, float]]
+    squares: tuple[str, ...] = ()
     before: Callable[..., tuple[tuple[Value, ...], State]] | None = None
     across: Callable[..., tuple[Value, ...]] | None = None
     matrices: Callable[[Options], MatrixOptions] | None = None
@@ -82,7 +84,7 @@ class Rule:
         if missing := self.options.keys() - group.keys():
             raise ValueError(f"The option {min(missing)!r} has been removed from a parameter group.")
         plain = {name: option.checked(name, group[name]) for name, option in self.options.items()}
-        self.check(plain)
+        self.check(plain | {STATE_DTYPE: state_dtype(STATE_DTYPE, group.get(STATE_DTYPE, "float32"))})
         return plain
 
     def of(self, group: Options) -> "Rule":

@@ -55,3 +55,8 @@ def bits(value: Value) -> Value:
 
 def from_bits(value: Value) -> Value:
     return apply("from_bits", value) if isinstance(value, Symbol) else value.view(torch.float32)
+
+
+def block_max(value: Value) -> Value:
+    """For a codec: the largest of the integers in each element's block. A tensor has blocks as its last dimension."""
+    return apply("block_max", value) if isinstance(value, Symbol) else value.amax(-1, keepdim=True)

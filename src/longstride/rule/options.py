@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from longstride._messages import unknown
@@ -59,14 +60,32 @@ def switch(name: str, value: Any) -> bool:
 
 
 def pair_of_betas(name: str, value: Any) -> tuple[Any, ...]:
+    return _betas(name, value, 2, "a pair of")
+
+
+def three_betas(name: str, value: Any) -> tuple[Any, ...]:
+    return _betas(name, value, 3, "three")
+
+
+def _betas(name: str, value: Any, count: int, wording: str) -> tuple[Any, ...]:
     """As in torch, anything that can be indexed will do."""
-    pair = None
+    betas = None
     with suppress(TypeError, LookupError):
-        if len(value) == 2 and not isinstance(value, str | bytes):
-            pair = value[0], value[1]
-    if pair is None:
-        raise TypeError(f"{name} must be a pair of numbers, not {value!r}.")
-    return tuple(BETA(f"{name}[{index}]", beta) for index, beta in enumerate(pair))
+        if len(value) == count and not isinstance(value, str | bytes):
+            betas = [value[index] for index in range(count)]
+    if betas is None:
+        raise TypeError(f"{name} must be {wording} numbers, not {value!r}.")
+    return tuple(BETA(f"{name}[{index}]", beta) for index, beta in enumerate(betas))
+
+
+STATE_DTYPE = "state_dtype"
+"""The key is in a group only if the user has set it, because distributed checkpoints need every key to be saved."""
+
+
+def state_dtype(name: str, value: Any) -> str | None:
+    """A name, because a saved state holds only plain values."""
+    spelt = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+    return OneOf("float32", "bfloat16", "int8")(name, spelt)
 
 
 class Option(NamedTuple):
@@ -83,7 +102,7 @@ class Option(NamedTuple):
     def stored(self, name: str, value: Any) -> Any:
         """What a group holds: the checked value, except that a tensor stays one, as it does in torch."""
         plain = self.checked(name, value)
-        if self.checked is pair_of_betas:
+        if self.checked in (pair_of_betas, three_betas):
             return tuple(value[i] if isinstance(value[i], Tensor) else plain[i] for i in range(len(plain)))
         return value if isinstance(value, Tensor) and not isinstance(plain, tuple) else plain
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from longstride.rule import codecs
+from longstride.rule import codecs, narrow
 from longstride.rule.contract import SCRATCH, Coefficients, Options, Rule, State, Value
 from longstride.rule.maths import at_least, at_most, where
 from longstride.rule.trace import Program, Symbol, record
 
-Codecs = Mapping[str, codecs.Codec]
+Codecs = Mapping[str, codecs.AnyCodec]
 Outcome = tuple[dict[str, Value], Sequence[Value]]
 Stage = Callable[[Rule, Codecs, State, Any, Sequence[Value]], Outcome]
 
@@ -41,7 +41,7 @@ def before(rule: Rule, by_name: Codecs, columns: State, c: Any, sums: Sequence[V
     values = {name: codec.load(columns) for name, codec in by_name.items()}
     grad = _gradient(values["grad"], c, clamp=not rule.measures_unclamped)
     terms, changed = rule.before(values["weight"], grad, values, c)
-    return _stored(changed, by_name), terms
+    return {} if _stores_late(rule, by_name) else _stored(changed, by_name, c), terms
 
 
 def after(rule: Rule, by_name: Codecs, columns: State, c: Any, sums: Sequence[Value]) -> Outcome:
@@ -49,8 +49,17 @@ def after(rule: Rule, by_name: Codecs, columns: State, c: Any, sums: Sequence[Va
     from_sums = rule.across(*sums, c) if rule.across else ()
     values = {name: codec.load(columns) for name, codec in by_name.items()}
     grad = _gradient(values["grad"], c, clamp=True) if "grad" in values else None
-    weight, changed = rule.after(values["weight"], grad, values, c, *from_sums)
-    return _stored({"weight": weight, **changed}, by_name), ()
+    early: State = {}
+    if rule.before is not None and _stores_late(rule, by_name):
+        unclamped = _gradient(columns["grad"], c, clamp=False) if rule.measures_unclamped else grad
+        _, early = rule.before(values["weight"], unclamped, values, c)
+    weight, changed = rule.after(values["weight"], grad, {**values, **early}, c, *from_sums)
+    return _stored({"weight": weight, **early, **changed}, by_name, c), ()
+
+
+def _stores_late(rule: Rule, by_name: Codecs) -> bool:
+    """Whether `after` works out `before`'s state again and stores it, so that the step is taken before any rounding."""
+    return rule.matrices is None and not all(isinstance(codec, codecs.Codec) for codec in by_name.values())
 
 
 def _gradient(stored: Value, c: Any, *, clamp: bool) -> Value:
@@ -60,11 +69,17 @@ def _gradient(stored: Value, c: Any, *, clamp: bool) -> Value:
     return where(c.clamps_grad, at_most(at_least(grad, -c.grad_limit), c.grad_limit), grad)
 
 
-def _stored(values: State, by_name: Codecs) -> dict[str, Value]:
+def _stored(values: State, by_name: Codecs, c: Any) -> dict[str, Value]:
+    at_random = [name for name, codec in by_name.items() if not isinstance(codec, codecs.Codec)]
+    draws = narrow.draws(c.counter, len(at_random)) if at_random else []
     stores: dict[str, Value] = {}
     for name, value in values.items():
-        if name != SCRATCH or name in by_name:
-            stores.update(by_name[name].store(value))
+        if name == SCRATCH and name not in by_name:
+            continue
+        if isinstance(codec := by_name[name], codecs.Codec):
+            stores.update(codec.store(value))
+        else:
+            stores.update(codec.store(value, draws[at_random.index(name)]))
     return stores
 
 
@@ -77,12 +92,23 @@ class KernelSpec(NamedTuple):
         counted: Whether each weight also has a step counter.
         coefficients: In table order, each one's name and either its type or, for a switch on which all the
             groups agree, its value.
+        narrow: The names of the state that is kept in fewer bits.
     """
 
     rule: Rule
     columns: tuple[tuple[str, torch.dtype], ...]
     counted: bool
     coefficients: tuple[tuple[str, type | bool], ...]
+    narrow: tuple[str, ...] = ()
+
+    @property
+    def by_name(self) -> Codecs:
+        return codecs.for_columns(dict(self.columns), self.narrow)
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether a kernel goes through each row in blocks, as if zeros filled up its last one."""
+        return any(name.endswith(narrow.CODES) for name, _ in self.columns)
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -100,6 +126,7 @@ def trace(spec: KernelSpec, stage: Stage) -> Program:
     c = SimpleNamespace(
         lr=Symbol("rate"), grad_factor=Symbol("factor"), step=Symbol("step") if spec.counted else 1.0
     )
+    c.counter = Symbol("counter", kind="int", uniform=False)
     for index, (name, known) in enumerate(spec.coefficients):
         number = Symbol("coefficient", detail=index)
         setattr(c, name, number if known is float else number != 0 if known is bool else known)
@@ -108,4 +135,4 @@ def trace(spec: KernelSpec, stage: Stage) -> Program:
         for name, dtype in spec.columns
     }
     sums = [Symbol("sum", detail=index) for index in range(spec.sum_count if stage is after else 0)]
-    return record(*stage(spec.rule, codecs.for_columns(dict(spec.columns)), columns, c, sums))
+    return record(*stage(spec.rule, spec.by_name, columns, c, sums))

@@ -36,7 +36,8 @@ class Symbol:
     __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
     __and__, __rand__ = _operator("&"), _operator("&", reflected=True)
     __or__, __ror__ = _operator("|"), _operator("|", reflected=True)
-    __lt__, __gt__, __rshift__ = _operator("<"), _operator(">"), _operator(">>")
+    __xor__, __lshift__, __rshift__ = _operator("^"), _operator("<<"), _operator(">>")
+    __lt__, __gt__ = _operator("<"), _operator(">")
     __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
 
     def __neg__(self) -> Any:

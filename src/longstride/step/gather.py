@@ -13,6 +13,8 @@ from longstride.backends.selection import BackendSelector
 from longstride.rule import codecs
 from longstride.rule.contract import Group
 from longstride.rule.matrices import SECOND_MOMENT
+from longstride.rule.narrow import CODES, SCALES
+from longstride.step import narrow_state
 from longstride.step import state as states
 from longstride.step.plan import Plan
 from longstride.step.settings import Settings
@@ -70,14 +72,26 @@ class StepTensors:
 
         # By position: the names of a weight's state, and the state itself.
         self._names: dict[int, tuple[str, ...]] = {}
+        # For those whose state is in fewer bits: the last fields of their entries.
+        self._narrow: dict[int, tuple[Any, ...]] = {}
         self._drafts: dict[int, dict[str, Any]] = {}
         owners = [index for index, size in enumerate(self._group_sizes) for _ in range(size)]
         for position, (param, group) in enumerate(zip(self._params, owners, strict=True)):
             if self.has_gradient[position]:
                 label, needed = label_of(self.keys[position]), settings.states[group]
                 _refuse_unfit(param, label, settings.rules[group].before or settings.max_grad_norm)
-                self._drafts[position] = states.prepared(param, label, state.get(param, {}), needed)
-                self._names[position] = (*needed, *codecs.for_weight(param).extra, *[STEP] * bool(needed))
+                asked = settings.state_dtypes[group] if needed else "float32"
+                storage, reason = narrow_state.storage_of(param, asked)
+                if reason is not None:
+                    selector.warn_once(reason, f"The state of {label} is not kept in {asked}: {reason}.")
+                kept, squares = state.get(param, {}), settings.rules[group].squares
+                self._drafts[position] = states.prepared(param, label, kept, needed, storage, squares)
+                if storage != "float32":
+                    salt = narrow_state.salt(param, position)
+                    self._narrow[position] = (tuple(needed), narrow_state.row_length(param), salt)
+                endings = (CODES, SCALES) if storage == "int8" else ("",)
+                columns = [name + ending for name in needed for ending in endings]
+                self._names[position] = (*columns, *codecs.for_weight(param).extra, *[STEP] * bool(needed))
                 matrices = settings.matrices.get(group)
                 if matrices and (length := matrices.moment_length(param.shape, label)) is not None:
                     kept = self._drafts[position].get(SECOND_MOMENT)
@@ -85,13 +99,16 @@ class StepTensors:
                     self._names[position] += (SECOND_MOMENT,)
             elif position in known and param in state and state[param].keys() >= set(known[position]):
                 self._names[position] = known[position]
+                if earlier is not None and position in earlier._narrow:
+                    self._narrow[position] = earlier._narrow[position]
 
         self._weights = [self._params[position] for position in self._names]
         entries, tensors = [], [*grads, *self._weights]
         for index, (position, names) in enumerate(self._names.items()):
             slots = {"weight": len(grads) + index, "grad": position}
             slots |= {name: len(tensors) + place for place, name in enumerate(names)}
-            entries.append(Entry(label_of(self.keys[position]), position, owners[position], slots))
+            label, narrow = label_of(self.keys[position]), self._narrow.get(position, ())
+            entries.append(Entry(label, position, owners[position], slots, *narrow))
             values = self._drafts[position] if position in self._drafts else state[self._params[position]]
             tensors += [values[name] for name in names]
         self.plan: Plan = Plan(

@@ -5,9 +5,11 @@ from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from longstride.rule.contract import Coefficients, Group, Rule
 from longstride.rule.matrices import MatrixOptions
+from longstride.rule.options import STATE_DTYPE, state_dtype
 from longstride.rule.stages import gradient_coefficients
 
 
@@ -19,8 +21,9 @@ class Settings(NamedTuple):
         states: For each group, the names and initial values of its tensors' state.
         max_grad_norm: The global clip.
         table: The coefficients as rows of numbers, padded to one length.
-        kernel_key: What a plan depends on: the rules, their switches, the names of the state, and `matrices`.
+        kernel_key: What a plan depends on: the rules, their switches, the names of the state, and the next two.
         matrices: By index, for the groups whose rule orthogonalises, how it does.
+        state_dtypes: Each group's.
     """
 
     rules: list[Rule]
@@ -30,6 +33,7 @@ class Settings(NamedTuple):
     table: np.ndarray
     kernel_key: Any
     matrices: Mapping[int, MatrixOptions] = {}
+    state_dtypes: Sequence[Any] = ()
 
 
 def switches(coefficients: Coefficients) -> list[bool]:
@@ -52,7 +56,7 @@ class SettingsReader:
         rules = [self._rule.of(group) for group in groups]
         try:
             values = [rule.values_of(group) for rule, group in zip(rules, groups, strict=True)]
-            values.append(groups[0].get("dialect"))
+            values += [groups[0].get("dialect"), *[group.get(STATE_DTYPE) for group in groups]]
             if values == self._seen and rules == self._settings.rules:
                 return self._settings
         # An option has been removed, or an array has taken the place of a pair of numbers.
@@ -78,11 +82,12 @@ def _converted(rules: list[Rule], groups: Sequence[Group]) -> Settings:
         for index, (rule, options) in enumerate(pairs)
         if rule.matrices is not None
     }
-    key = (rules, list(map(switches, coefficients)), list(map(list, states)), matrices)
-    return Settings(rules, coefficients, states, limits[0], table, key, matrices)
+    dtypes = [state_dtype(STATE_DTYPE, group.get(STATE_DTYPE, "float32")) for group in groups]
+    key = (rules, list(map(switches, coefficients)), list(map(list, states)), matrices, dtypes)
+    return Settings(rules, coefficients, states, limits[0], table, key, matrices, dtypes)
 
 
 def _is_mutable(value: Any) -> bool:
     if isinstance(value, tuple):
         return any(map(_is_mutable, value))
-    return not isinstance(value, Number | np.generic | str | None)
+    return not isinstance(value, Number | np.generic | str | torch.dtype | None)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from longstride.backends import memory
+from longstride.backends import memory, rows
 from longstride.backends.portable import PortableBucket
 from longstride.backends.protocol import STEP, Bucket, Entry
 from longstride.backends.selection import BackendSelector
-from longstride.rule import codecs
+from longstride.rule import codecs, narrow
 from longstride.rule.contract import Coefficients
 from longstride.rule.stages import KernelSpec
 from longstride.step.settings import Settings
@@ -46,9 +46,12 @@ def describe(
     """Raises if the entry cannot be served."""
     columns, first = entry.columns(local), local[entry.leading]
     dtypes = {name: tensor.dtype for name, tensor in columns.items()}
-    for codec in codecs.for_columns(dtypes).values():
-        for name, shape in codec.shapes(first.shape).items():
-            _refuse_unusable(entry.label, name, columns[name], shape, first.device)
+    for name, tensor in columns.items():
+        shape = first.shape
+        if name.endswith(narrow.SCALES):
+            count, length = rows.shape_of(shape, rows.order_of(first))
+            shape = torch.Size((count, rows.blocks_in(length)))
+        _refuse_unusable(entry.label, name, tensor, shape, first.device)
     backend = selector.choose(entry.label, columns, overlaps=not overlapping.isdisjoint(entry.slots.values()))
     grad = columns.get("grad", first)
     is_reordered = backend is not PortableBucket and not (
@@ -78,7 +81,7 @@ def into_buckets(
     buckets = {}
     for (rule, counted, backend, device, columns, sharding, _), members in alike.items():
         groups = [settings.coefficients[group] for group in sorted({entry.group for entry in members})]
-        spec = KernelSpec(rule, columns, counted, _known_coefficients(groups))
+        spec = KernelSpec(rule, columns, counted, _known_coefficients(groups), members[0].narrow)
         backend = selector.trusted(backend, members[0].label, spec, list(groups[0].values()), device)
         sizes = [described[entry.position].size for entry in members]
         buckets[backend(spec, members, sizes, device)] = sharding
@@ -99,7 +102,11 @@ def _refuse_unusable(label: str, name: str, tensor: Tensor, shape: torch.Size, d
             f"The {name} of {label} has shape {tuple(tensor.shape)} on {tensor.device}, "
             f"but its weight has shape {tuple(shape)} on {device}."
         )
-    if name != codecs.REMAINDER and tensor.dtype not in _FLOATS:
+    if (
+        name != codecs.REMAINDER
+        and not name.endswith((narrow.CODES, narrow.SCALES))
+        and tensor.dtype not in _FLOATS
+    ):
         raise TypeError(
             f"The {name} of {label} is {tensor.dtype}. Use float32, float64, bfloat16, float16 or complex."
         )

@@ -1,6 +1,6 @@
 """Makes a parameter's state, and brings state from elsewhere into the form that the kernels need."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -11,11 +11,18 @@ from longstride.backends import memory
 from longstride.backends.protocol import STEP
 from longstride.rule import codecs
 from longstride.rule.codecs import EXTRA_COLUMNS
-from longstride.step import shards
+from longstride.rule.narrow import CODES, SCALES
+from longstride.step import narrow_state, shards
+from longstride.step.narrow_state import ORDER
 
 
 def prepared(
-    param: Tensor, label: str, current: Mapping[str, Any], needed: Mapping[str, float]
+    param: Tensor,
+    label: str,
+    current: Mapping[str, Any],
+    needed: Mapping[str, float],
+    storage: str,
+    squares: Collection[str],
 ) -> dict[str, Any]:
     """The state with which `param` can take a step. Neither `current` nor any tensor in it is changed.
 
@@ -24,6 +31,8 @@ def prepared(
         label: What to call it in a message.
         current: The state that it has, which may predate a change of its device, dtype or memory format.
         needed: The names and initial values of the rule's state.
+        storage: The name of the dtype that this is to have.
+        squares: Those of the names whose values are never negative.
     """
     extra = codecs.for_weight(param).extra
     outdated = EXTRA_COLUMNS.keys() - extra.keys()
@@ -46,20 +55,77 @@ def prepared(
                 )
     if needed:
         # torch's SGD keeps no count: it has stepped if it has a buffer, and starts afresh if that is removed.
-        has_stepped = any(name in state for name in needed)
+        has_stepped = any(name in state or name + CODES in state for name in needed)
         state[STEP] = counter(param, label, state.get(STEP, 1.0) if has_stepped else 0.0)
-    dtypes = dict.fromkeys(needed, codecs.compute_dtype(param.dtype)) | extra
-    for name, dtype in dtypes.items():
-        if name in state:
-            state[name] = conformed(param, label, name, state[name], dtype)
+    # Codes that the options no longer call for go along, since all of a weight's must have one order.
+    names = dict.fromkeys([*needed, *names_in_codes(state)])
+    values: dict[str, Any] = {}
+    for name in names:
+        if name in state or name + CODES in state:
+            values |= stored(param, label, name, state, storage, is_square=name in squares)
+        elif storage == "int8":
+            values |= narrow_state.filled(param, name, needed[name], is_square=name in squares)
+            values[ORDER] = narrow_state.order_number(param)
         else:
-            # A master weight of zero does not round to the visible weight, so the first step replaces it. A
-            # copy made now would go stale if the weights were loaded or broadcast before that step.
-            initial = needed.get(name, 0)
-            state[name] = torch.full_like(
-                param, initial * (1 + 1j) if dtype.is_complex else initial, dtype=dtype
+            dtype = _dtype_of(param, storage)
+            values[name] = torch.full_like(
+                param, needed[name] * (1 + 1j) if dtype.is_complex else needed[name], dtype=dtype
             )
+    replaced = {ORDER, *(name + ending for name in names for ending in ("", CODES, SCALES))} - values.keys()
+    state = {name: value for name, value in state.items() if name not in replaced} | values
+    for name, dtype in extra.items():
+        # A master weight of zero does not round to the visible weight, so the first step replaces it. A
+        # copy made now would go stale if the weights were loaded or broadcast before that step.
+        kept = state.get(name)
+        state[name] = (
+            torch.zeros_like(param, dtype=dtype)
+            if kept is None
+            else conformed(param, label, name, kept, dtype)
+        )
     return state
+
+
+def names_in_codes(state: Mapping[Any, Any]) -> list[str]:
+    """The values that a state holds in 8 bits."""
+    return [key.removesuffix(CODES) for key in state if ORDER in state and str(key).endswith(CODES)]
+
+
+def stored(
+    param: Tensor,
+    label: str,
+    name: str,
+    state: Mapping[str, Any],
+    storage: str,
+    *,
+    is_square: bool,
+    copy: bool = False,
+) -> dict[str, Any]:
+    """The entries that hold `state`'s value of `name` as `storage` says. They are new ones unless those fit."""
+    # With both forms, the one that does not fit is the newer. Distributed checkpointing adds what it has loaded
+    # to the optimizer's own entries, and a wrapper may assign to the name that it knows.
+    has_codes = name + CODES in state and (name not in state or storage != "int8")
+    order = {ORDER: narrow_state.order_number(param)} if storage == "int8" else {}
+    if has_codes and storage == "int8" and state.get(ORDER) == order[ORDER]:
+        codes, scales, _ = narrow_state.checked(param, label, name, state)
+        scales = shards.distributed_like(scales, param, f"The state {name + SCALES!r} of {label}")
+        if copy or shards.local(scales).device != shards.local(param).device or not scales.is_contiguous():
+            loaded, scales = scales, narrow_state.empty_scales(param)
+            shards.local(scales).copy_(shards.local(loaded))
+        return {
+            name + CODES: conformed(param, label, name, codes, codes.dtype, copy=copy),
+            name + SCALES: scales,
+        } | order
+    value = narrow_state.decoded(param, label, name, state) if has_codes else state[name]
+    if storage == "int8":
+        value = conformed(param, label, name, value, torch.float32)
+        return narrow_state.encoded(param, name, value, is_square=is_square) | order
+    return {
+        name: conformed(param, label, name, value, _dtype_of(param, storage), copy=copy and not has_codes)
+    }
+
+
+def _dtype_of(param: Tensor, storage: str) -> torch.dtype:
+    return torch.bfloat16 if storage == "bfloat16" else codecs.compute_dtype(param.dtype)
 
 
 def counter(param: Tensor, label: str, count: Any) -> Tensor:

@@ -17,7 +17,7 @@ from longstride.train.recipe.schedule import Rates
 
 OURS = {
     name.lower(): getattr(ls, name)
-    for name in ("SGD", "Adam", "AdamW", "RMSprop", "LARS", "LARC", "LAMB", "Muon")
+    for name in ("SGD", "Adam", "AdamW", "RMSprop", "LARS", "LARC", "LAMB", "Muon", "Lion", "AdEMAMix")
 }
 # The keys of Muon's table that are for `ls.muon_groups`, and name parameters.
 _ROUTING_KEYS = ("no_muon", "row_blocks")

@@ -12,8 +12,8 @@ from numba import types
 from numba.core.codegen import get_host_cpu_features
 
 from longstride.backends import control, protocol
-from longstride.backends.numba import intrinsics, loops
-from longstride.rule import stages
+from longstride.backends.numba import blocks, intrinsics, loops
+from longstride.rule import narrow, stages
 from longstride.rule.stages import KernelSpec, Stage
 from longstride.rule.trace import Program
 
@@ -42,7 +42,9 @@ def digest(*sources: object) -> str:
 
 @cache
 def _shared_source() -> str:
-    return "".join(inspect.getsource(module) for module in (intrinsics, loops, protocol, control))
+    return "".join(
+        inspect.getsource(module) for module in (intrinsics, loops, blocks, narrow, protocol, control)
+    )
 
 
 def compile_function(function: Callable[..., None], name: str) -> Any:
@@ -77,7 +79,7 @@ def _emit_loop(context: Any, name: Any, arguments: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         unpacked = [builder.extract_value(values[1], index) for index in range(arguments.count)]
-        loops.emit(builder, spec, program, tuning, unpacked)
+        (blocks.BlockLoop if spec.has_blocks else loops.Loop)(builder, spec, program, unpacked).emit(tuning)
         return context.get_dummy_value()
 
     return types.void(name, arguments), generate
@@ -85,9 +87,9 @@ def _emit_loop(context: Any, name: Any, arguments: Any) -> Any:
 
 @cache
 def compiled_stage(spec: KernelSpec, stage: Stage) -> int:
-    """The address of the kernel that `loops.emit` describes."""
+    """The address of the kernel that `loops.Loop` describes."""
     program, tuning = stages.trace(spec, stage), loops.tuning_for(processor_features())
-    name = digest(spec.columns, program, tuning)
+    name = digest(spec.columns, spec.narrow, program, tuning)
     _programs[name] = spec, program, tuning
 
     def kernel(

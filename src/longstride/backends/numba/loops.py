@@ -12,8 +12,9 @@ import torch
 from llvmlite import ir
 
 from longstride.backends.control import FACTOR, RATES
-from longstride.backends.protocol import COLUMNS, COUNTER, GROUP
+from longstride.backends.protocol import COLUMNS, COUNTER, GROUP, SALT
 from longstride.rule.contract import SCRATCH
+from longstride.rule.narrow import SCALES, STEP_STRIDE
 from longstride.rule.stages import KernelSpec
 from longstride.rule.trace import Instruction, Program
 
@@ -30,9 +31,20 @@ _STORED = {
     torch.float16: _HALF,
     torch.bfloat16: _I16,
     torch.int16: _I16,
+    torch.int8: _I8,
+    torch.uint8: _I8,
 }
 _FLOAT_OPS = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
-_INT_OPS = {"+": "add", "-": "sub", "&": "and_", "|": "or_", ">>": "ashr"}
+_INT_OPS = {
+    "+": "add",
+    "-": "sub",
+    "*": "mul",
+    "&": "and_",
+    "|": "or_",
+    "^": "xor",
+    "<<": "shl",
+    ">>": "ashr",
+}
 
 
 class Tuning(NamedTuple):
@@ -58,18 +70,13 @@ def tuning_for(features: Collection[str]) -> Tuning:
     return Tuning(prefetch_bytes=0 if is_amd else 1024, most_streams=0 if is_zen4_or_later else 8)
 
 
-def emit(
-    builder: ir.IRBuilder, spec: KernelSpec, program: Program, tuning: Tuning, arguments: Sequence[ir.Value]
-) -> None:
-    """Emit the body of `stage(row, coefficients, control, sums, partials, scratch, start, stop)`.
+class Loop:
+    """Emits the body of `stage(row, coefficients, control, sums, partials, scratch, start, stop)`.
 
     The first six are addresses: of the tensor's row, its group's coefficients, the control vector, the
     tensor's sums, its first block's partial sums and the thread's scratch. `start` is a multiple of `BLOCK`.
     """
-    _Loop(builder, spec, program, arguments).emit(tuning)
 
-
-class _Loop:
     def __init__(
         self, builder: ir.IRBuilder, spec: KernelSpec, program: Program, arguments: Sequence[ir.Value]
     ) -> None:
@@ -86,6 +93,10 @@ class _Loop:
         for position, instruction in enumerate(program.instructions):
             if instruction.uniform:
                 self.uniforms[position] = self.uniform(instruction)
+        if spec.narrow:
+            step = builder.fptosi(self.read(self.read(self.row, _I64, COUNTER), _FLOAT, 0), _I32)
+            salt = builder.trunc(self.read(self.row, _I64, SALT), _I32)
+            self.first_counter = builder.add(builder.mul(step, _I32(STEP_STRIDE)), salt)
 
     def emit(self, tuning: Tuning) -> None:
         builder, rest, self.ahead = self.builder, self.start, tuning.prefetch_bytes
@@ -156,6 +167,11 @@ class _Loop:
             operands = [values[operand] for operand in instruction.operands]
             if instruction.op == "load":
                 values[position] = self.load(instruction.detail, index, lanes)
+            elif instruction.op == "counter":
+                first = self.spread(
+                    self.builder.add(self.first_counter, self.builder.trunc(index, _I32)), lanes
+                )
+                values[position] = self.builder.add(first, first.type(list(range(lanes))))
             elif instruction.op == "spread":
                 values[position] = self.spread(operands[0], lanes)
             elif not instruction.uniform:
@@ -167,6 +183,8 @@ class _Loop:
 
     def prefetch(self, index: ir.Value) -> None:
         for column in self.program.columns if self.ahead else ():
+            if column.endswith(SCALES):
+                continue
             place = self.builder.bitcast(self.vector_pointer(column, index, 1), _I8.as_pointer())
             prefetch(self.builder, self.builder.gep(place, [_I64(self.ahead)]))
 
@@ -199,7 +217,7 @@ class _Loop:
             case "sqrt" | "exp":
                 lanes = f"v{first.type.count}" if isinstance(first.type, ir.VectorType) else ""
                 name = f"llvm.{op}.{lanes}{_element(first).intrinsic_name}"
-                return _call(builder, name, first.type, operands)
+                return call(builder, name, first.type, operands)
             case "bits":
                 return builder.bitcast(first, _like(first, _I32))
             case "from_bits":
@@ -210,9 +228,9 @@ class _Loop:
 
     def load(self, column: str, index: ir.Value, lanes: int) -> ir.Value:
         builder, dtype = self.builder, self.dtypes[column]
-        value = builder.load(self.vector_pointer(column, index, lanes), align=1)
-        if dtype == torch.int16:
-            return builder.sext(value, _like(value, _I32))
+        value = self.load_stored(column, index, lanes)
+        if not dtype.is_floating_point:
+            return (builder.sext if dtype.is_signed else builder.zext)(value, _like(value, _I32))
         if dtype == torch.bfloat16:
             wide = builder.zext(value, _like(value, _I32))
             value = builder.bitcast(builder.shl(wide, wide.type([16] * lanes)), _like(value, _FLOAT))
@@ -223,11 +241,18 @@ class _Loop:
         if dtype == torch.bfloat16:
             bits = builder.bitcast(value, _like(value, _I32))
             value = builder.ashr(bits, bits.type([16] * lanes))
-        if _STORED[dtype] == _I16:
-            value = builder.trunc(value, _like(value, _I16))
+        if isinstance(_STORED[dtype], ir.IntType):
+            value = builder.trunc(value, _like(value, _STORED[dtype]))
         else:
             value = self.resize(value, _STORED[dtype])
-        builder.store(value, self.vector_pointer(column, index, lanes), align=1)
+        self.store_stored(column, index, value)
+
+    def load_stored(self, column: str, index: ir.Value, lanes: int) -> ir.Value:
+        """Elements in the type that they have in memory."""
+        return self.builder.load(self.vector_pointer(column, index, lanes), align=1)
+
+    def store_stored(self, column: str, index: ir.Value, value: ir.Value) -> None:
+        self.builder.store(value, self.vector_pointer(column, index, value.type.count), align=1)
 
     def spread(self, value: ir.Value, lanes: int) -> ir.Value:
         if value.type == _DOUBLE:
@@ -267,10 +292,10 @@ class _Loop:
 
 def prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
     """Start reading a byte's line into the cache. No address can fault."""
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, _I32(0), _I32(3), _I32(1)])
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, _I32(0), _I32(3), _I32(1)])
 
 
-def _call(builder: ir.IRBuilder, name: str, result: ir.Type, operands: Sequence[ir.Value]) -> ir.Value:
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, operands: Sequence[ir.Value]) -> ir.Value:
     signature = ir.FunctionType(result, [operand.type for operand in operands])
     function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
     return builder.call(function, operands)

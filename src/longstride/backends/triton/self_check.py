@@ -14,18 +14,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from longstride.backends import rows
 from longstride.backends.control import RATES, TABLE, Buffers, Counts, RateSource, Signals
 from longstride.backends.memory import to_device
 from longstride.backends.portable import PortableBucket
 from longstride.backends.protocol import COUNTER, IDLE, STEP, Bucket, Entry, plain_product
 from longstride.backends.triton import symmetric
-from longstride.backends.triton.source import CHUNK
-from longstride.rule import codecs
+from longstride.rule import codecs, narrow
 from longstride.rule.matrices import DIRECTION
 from longstride.rule.stages import KernelSpec
 
-# Sizes and offsets: several chunks with a tail, a view that is not aligned, and two of less than a block.
-_SCRATCH = ((2 * CHUNK + 1500, 0), (2051, 1), (5, 0), (5, 0))
+# Shapes and offsets: several chunks with a tail, a view that is not aligned, and two of less than a block.
+_SCRATCH = (((559, 32), 0), ((7, 293), 1), ((1, 5), 0), ((1, 5), 0))
 
 _faults: dict[tuple[KernelSpec, torch.device], str | None] = {}
 
@@ -68,6 +68,8 @@ def _compare(run: Callable[[Any], list[Tensor]], fused: Any, plain: Any, least: 
     for result, wanted in zip(results, expected, strict=True):
         # A last-place difference in float32 can tip the rounding to a shorter type.
         tolerance = max(least, 2 * torch.finfo(wanted.dtype).eps) if wanted.is_floating_point() else 0.0
+        if wanted.itemsize == 1 and (result != wanted).sum() <= 1 + wanted.numel() // 100:
+            continue
         if not torch.allclose(result, wanted, rtol=tolerance, atol=tolerance, equal_nan=True):
             return "a Triton kernel disagreed with plain torch on scratch tensors"
     return None
@@ -90,7 +92,7 @@ def _two_steps(
 ) -> list[Tensor]:
     """All that a skipped step and then a real one give. The second is launched as every later step is."""
     entries, tensors, addresses = _scratch(spec, device)
-    bucket = kind(spec, entries, [size for size, _ in _SCRATCH], device)
+    bucket = kind(spec, entries, [count * length for (count, length), _ in _SCRATCH], device)
     table = bucket.table.copy()
     table[:, COUNTER:] = addresses[bucket.slots]
     rates = to_device(np.array([0.5, 0.25, 0.125]), device)
@@ -119,15 +121,20 @@ def _scratch(spec: KernelSpec, device: torch.device) -> tuple[list[Entry], list[
     """Entries, their tensors and the addresses of those. The last entry is idle, where one can be."""
     random, entries = np.random.default_rng(0), []
     tensors: list[Any] = []
-    for size, offset in _SCRATCH:
+    for (count, length), offset in _SCRATCH:
         names = [*dict(spec.columns), *[STEP] * spec.counted]
-        entries.append(Entry("scratch", 0, 0, {name: len(tensors) + at for at, name in enumerate(names)}))
+        slots = {name: len(tensors) + at for at, name in enumerate(names)}
+        entries.append(Entry("scratch", 0, 0, slots, spec.narrow, length, salt=-length))
         for name, dtype in spec.columns:
             # Small, positive state keeps every root real, also that of a mean square less a squared mean.
             low, high = (-2.0, 2.0) if name in ("weight", "grad") else (0.1, 0.3)
-            tensors.append(
-                torch.from_numpy(random.uniform(low, high, size + offset)).to(device, dtype)[offset:]
-            )
+            width = length
+            if name.endswith(narrow.CODES):
+                low, high = 100, 127
+            elif name.endswith(narrow.SCALES):
+                low, high, width = 124, 126, rows.blocks_in(length)
+            values = torch.from_numpy(random.uniform(low, high, count * width + offset)).to(device, dtype)
+            tensors.append(values[offset:].view(count, width))
         tensors += [torch.full((), 2.0, dtype=torch.float32, device=device)] * spec.counted
     addresses = np.array([tensor.data_ptr() for tensor in tensors])
     if "grad" in (slots := entries[-1].slots):

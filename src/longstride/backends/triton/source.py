@@ -3,6 +3,10 @@
 Each program takes one chunk of one tensor. Blocks that are whole and aligned get an unmasked loop, which is
 what lets Triton use 128-bit accesses; the rest get a masked one. Both add to the same running sums, lane by
 lane, so the result does not depend on which of them ran.
+
+With state in 8 bits, a loop takes a tile whose every line is one of the blocks that share a scale. Places are then
+counted as if zeros filled up the last of those in each of the weight's rows, and only rows that need none can be
+read wide.
 """
 
 import hashlib
@@ -17,8 +21,8 @@ import triton
 import triton.language as tl
 
 from longstride.backends.control import FACTOR, RATES, SKIP
-from longstride.backends.protocol import COLUMNS, COUNTER, FIRST_BLOCK, GROUP, IDLE, SIZE
-from longstride.rule import stages
+from longstride.backends.protocol import COLUMNS, COUNTER, FIRST_BLOCK, GROUP, IDLE, ROW_LENGTH, SALT, SIZE
+from longstride.rule import narrow, stages
 from longstride.rule.stages import KernelSpec, Stage
 from longstride.rule.trace import Instruction
 
@@ -32,6 +36,8 @@ _STORED = {
     torch.float16: "tl.float16",
     torch.bfloat16: "tl.int16",
     torch.int16: "tl.int16",
+    torch.int8: "tl.int8",
+    torch.uint8: "tl.uint8",
 }
 
 
@@ -74,21 +80,37 @@ class _Writer:
             *([f"length = tl.where(tl.load(control + {SKIP}) == 0, length, 0)"] if skips else []),
             *self.values(in_loop=False),
         ]
+        if self.spec.narrow:
+            step = "tl.load(counter.to(tl.pointer_type(tl.float32)), length > 0, other=1.0).to(tl.int64)"
+            lines.append(f"first_counter = tl.load(row + {SALT}) + start + {step} * {narrow.STEP_STRIDE}")
+        shape = f"[{_BLOCK}]"
+        if self.spec.has_blocks:
+            shape = f"[{_BLOCK // narrow.BLOCK}, {narrow.BLOCK}]"
+            lines += [
+                f"row_length = tl.load(row + {ROW_LENGTH})",
+                f"padded = (row_length + {narrow.BLOCK - 1}) // {narrow.BLOCK} * {narrow.BLOCK}",
+                f"line = tl.arange(0, {_BLOCK // narrow.BLOCK})[:, None]",
+                f"lane = tl.arange(0, {narrow.BLOCK})[None, :]",
+            ]
         for name in columns:
             place, stored = (
                 COLUMNS + list(self.dtypes).index(name),
                 f"tl.pointer_type({_STORED[self.dtypes[name]]})",
             )
+            if name.endswith(narrow.SCALES):
+                lines.append(f"{name} = (tl.load(row + {place}) + start // {narrow.BLOCK}).to({stored})")
+                continue
             lines += [
                 f"{name}_address = tl.load(row + {place}) + start * {self.dtypes[name].itemsize}",
                 f"{name}_any = {name}_address.to({stored})",
                 # The hint has to be on the pointer; the mask makes it true, and a value of its own.
                 f"{name}_wide = tl.multiple_of(({name}_address & -16).to({stored}), 16)",
             ]
-        misaligned = " | ".join(f"{name}_address" for name in columns)
+        misaligned = " | ".join(f"{name}_address" for name in columns if not name.endswith(narrow.SCALES))
+        misaligned += " | (padded != row_length).to(tl.int64)" * self.spec.has_blocks
         lines += [
             f"wide_length = tl.where((({misaligned}) & 15) == 0, length // {_BLOCK} * {_BLOCK}, 0)",
-            *(f"total{term} = tl.zeros([{_BLOCK}], {self.real})" for term in range(len(program.terms))),
+            *(f"total{term} = tl.zeros({shape}, {self.real})" for term in range(len(program.terms))),
             f"for offset in range(0, wide_length, {_BLOCK}):",
             *(f"    {line}" for line in self.loop(masked=False)),
             f"for offset in range(wide_length, length, {_BLOCK}):",
@@ -103,29 +125,43 @@ class _Writer:
         return head + "".join(f"    {line}\n" for line in lines)
 
     def loop(self, *, masked: bool) -> list[str]:
-        suffix, mask = ("any", ", mask=inside") if masked else ("wide", "")
-        offset = "offset" if masked else f"tl.multiple_of(offset, {_BLOCK})"
-        lines = [
-            f"index = {offset} + tl.arange(0, {_BLOCK})",
-            *(["inside = index < length"] if masked else []),
-        ]
+        def access(name: str) -> tuple[str, str]:
+            """A column's pointers, and their mask."""
+            if name.endswith(narrow.SCALES):
+                return f"{name} + offset // {narrow.BLOCK} + line", ", mask=first < length" * masked
+            return f"{name}_{'any' if masked else 'wide'} + index", ", mask=inside" * masked
+
+        lines = self.indices(masked=masked)
         for instruction in self.program.instructions:
             if instruction.op == "load":
-                other = ", other=0" if masked else ""
-                lines.append(
-                    f"{instruction.detail}_stored = tl.load({instruction.detail}_{suffix} + index{mask}{other})"
-                )
+                pointers, mask = access(instruction.detail)
+                lines.append(f"{instruction.detail}_stored = tl.load({pointers}{mask}{', other=0' * masked})")
         lines += self.values(in_loop=True)
         for name, position in self.program.stores:
-            value = f"v{position}"
+            value, (pointers, mask) = f"v{position}", access(name)
             if self.dtypes[name] == torch.bfloat16:
                 value = f"({value}.to(tl.int32, bitcast=True) >> 16)"
-            lines.append(f"tl.store({name}_{suffix} + index, {value}.to({_STORED[self.dtypes[name]]}){mask})")
+            lines.append(f"tl.store({pointers}, {value}.to({_STORED[self.dtypes[name]]}){mask})")
         for term, position in enumerate(self.program.terms):
             lines.append(
                 f"total{term} += " + (f"tl.where(inside, v{position}, 0.0)" if masked else f"v{position}")
             )
         return lines
+
+    def indices(self, *, masked: bool) -> list[str]:
+        """The lines that define `index`, from the chunk's start, and for a masked loop `inside`."""
+        offset = "offset" if masked else f"tl.multiple_of(offset, {_BLOCK})"
+        if not self.spec.has_blocks:
+            return [f"index = {offset} + tl.arange(0, {_BLOCK})", *["inside = index < length"] * masked]
+        lines = [f"first = {offset} + line * {narrow.BLOCK}"]
+        if not masked:
+            return [*lines, "index = first + lane"]
+        return [
+            *lines,
+            "place = (start + first) % padded + lane",
+            "index = (start + first) // padded * row_length + place - start",
+            "inside = (first < length) & (place < row_length)",
+        ]
 
     def values(self, *, in_loop: bool) -> list[str]:
         numbered = enumerate(self.program.instructions)
@@ -164,6 +200,10 @@ class _Writer:
                 return f"{operands[0]}.to({self.real})" if instruction.kind == "float" else operands[0]
             case "bits" | "from_bits":
                 return f"{operands[0]}.to({'tl.int32' if op == 'bits' else 'tl.float32'}, bitcast=True)"
+            case "counter":
+                return "first_counter.to(tl.int32) + index.to(tl.int32)"
+            case "block_max":
+                return f"tl.max({operands[0]}, axis=1, keep_dims=True)"
             case "round_to_half":
                 return f"{operands[0]}.to(tl.float16).to({self.real})"
             case "sqrt" if is_single:

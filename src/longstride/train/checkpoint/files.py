@@ -27,7 +27,15 @@ MAY_CHANGE = {
     *("device", "precision", "channels_last", "strategy", "sync_batch_norm", "find_unused_parameters"),
     *("workers", "timeout_seconds", "log_every", "eval_every", "eval_train", "checkpoint_every"),
     *("keep_checkpoints", "mlperf_log", "noise_scale", "data.path", "data.mirror", "optimizer.backend"),
-    *("cuda_graphs", "compile", "activation_checkpointing", "sharded_checkpoints", "log", "data.cache"),
+    *(
+        "cuda_graphs",
+        "compile",
+        "activation_checkpointing",
+        "sharded_checkpoints",
+        "log",
+        "data.cache",
+        "optimizer.state_dtype",
+    ),
 }
 
 

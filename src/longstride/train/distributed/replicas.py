@@ -72,7 +72,11 @@ def _described(
     yield from model.items()
     yield from ((f"the average of {name}", value) for name, value in average.items())
     for name, values in state.items():
-        yield from ((f"the optimizer's {key} of {name}", value) for key, value in sorted(values.items()))
+        # State in 8 bits is rightly made anew for a weight in another memory format.
+        order = f" (blocks in order {values['block_order']})" if "block_order" in values else ""
+        yield from (
+            (f"the optimizer's {key} of {name}{order}", value) for key, value in sorted(values.items())
+        )
 
 
 @torch.no_grad()
