@@ -73,6 +73,8 @@ def take_steps():
     for dtype in (torch.float64, torch.bfloat16, torch.float16):
         run(build("LAMB", tensors(dtype=dtype), "triton"), 1)
     run(build("RMSprop", tensors(), "triton", centered=True, clip_grad_value=1.0), 1)
+    for name, state_dtype in (("LAMB", "int8"), ("AdEMAMix", "int8"), ("Lion", "bfloat16")):
+        run(build(name, tensors([(64, 64)]), "triton", state_dtype=state_dtype), 1)
     # Without state there are no step counters, and the list of their addresses is empty.
     run(build("SGD", tensors([(1,)]), "triton", momentum=0.0), 1)
 
@@ -116,8 +118,8 @@ def describe(kernel, binary):
         "binary_bytes": len(binary.asm["cubin"]),
         "wide_loads": len(re.findall("ld" + wide, ptx)),
         "wide_stores": len(re.findall("st" + wide, ptx)),
-        "source_loads": len(re.findall(r"load\(\w+_wide", kernel.src)),
-        "source_stores": len(re.findall(r"store\(\w+_wide", kernel.src)),
+        "source_loads": len(re.findall(r"load\(\w+(?<!_codes)_wide", kernel.src)),
+        "source_stores": len(re.findall(r"store\(\w+(?<!_codes)_wide", kernel.src)),
         "tensor_cores": "mma" in ptx,
         "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
     }

@@ -24,7 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import longstride as ls
 from longstride import _torch
-from tests.backends import muon_ranks
+from tests.backends import muon_ranks, narrow_ranks
 from tests.regression import Regression
 from tests.support import RECIPES, assert_near, assert_same, build, give_gradients, run, tensors
 
@@ -301,7 +301,7 @@ if __name__ == "__main__":
     outcomes = {}
     for check in sys.argv[2:]:
         try:
-            (globals().get(check) or getattr(muon_ranks, check))()
+            (vars(muon_ranks) | vars(narrow_ranks) | globals())[check]()
             outcomes[check] = "passed"
         except BaseException:
             outcomes[check] = traceback.format_exc()

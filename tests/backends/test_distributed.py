@@ -19,6 +19,7 @@ ANY_WORLD = [
     "zero_redundancy_equals_one_process_and_resumes_and_refuses_a_global_clip",
     "muon_under_fsdp2_equals_one_process",
     "muon_replicas_share_any_number_of_matrices_and_stay_bit_identical",
+    "shards_in_8_bits_have_the_bits_of_one_process_also_before_their_first_step",
 ]
 CHECKS = {
     2: [
@@ -33,8 +34,16 @@ CHECKS = {
         "muon_saves_a_checkpoint",
         "muon_skips_on_every_rank_and_leaves_idle_matrices_alone",
         "muon_is_timed_on_ranks",
+        "replicas_in_8_bits_stay_bit_identical_whatever_their_threads_and_seeds",
+        "columns_in_shards_keep_8_bits_if_they_hold_whole_blocks",
+        "saves_8_bits",
     ],
-    3: [*ANY_WORLD, "resumes_that_checkpoint_at_another_world_size", "muon_resumes_at_another_world_size"],
+    3: [
+        *ANY_WORLD,
+        "resumes_that_checkpoint_at_another_world_size",
+        "muon_resumes_at_another_world_size",
+        "resumes_8_bits_at_another_world_size_bit_for_bit",
+    ],
     4: [
         "every_placement_in_one_group_takes_one_all_reduce_and_one_for_the_clip",
         "hybrid_sharding_equals_one_process",

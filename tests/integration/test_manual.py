@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import longstride as ls
-from tests.support import RECIPES
+from tests.support import LATER, RECIPES
 
 ROOT = Path(__file__).parents[2]
 
@@ -14,7 +14,7 @@ def test_porting_table_has_every_dialect_once_with_real_arguments_and_the_right_
     page = (ROOT / "docs" / "porting.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\|[^|]+\| `ls\.(\w+)` \| (\*\*)?`(\w+)`\** \|(.*)\|$", page, re.MULTILINE)
     dialects = [
-        (name, dialect) for name in [*RECIPES, "Muon"] for dialect in getattr(ls, name)._rule.dialects
+        (name, dialect) for name in [*RECIPES, *LATER, "Muon"] for dialect in getattr(ls, name)._rule.dialects
     ]
     assert sorted((name, dialect) for name, _, dialect, _ in rows) == sorted(dialects)
     for name, bold, dialect, arguments in rows:

@@ -7,7 +7,7 @@ import torch
 
 import longstride as ls
 from longstride.optim.loading import FORMAT_VERSION
-from tests.support import RECIPES, assert_near, params_of, tolerance
+from tests.support import LATER, RECIPES, assert_near, params_of, tolerance
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "optimizers"
 SCHEDULE = ls.schedules.warmup(ls.schedules.cosine(0.05, 0.001, steps=6), steps=2)
@@ -30,7 +30,8 @@ def assert_goes_on(optimizer, record, limit):
 def test_every_format_version_has_its_fixtures():
     for version in range(1, FORMAT_VERSION + 1):
         names = {path.stem for path in (FIXTURES / f"v{version}").iterdir()}
-        assert names >= {*RECIPES, "Muon", "LAMB-bfloat16-scheduled", "whole"}
+        first = {*RECIPES, "Muon", "LAMB-bfloat16-scheduled"}
+        assert names >= {"whole", *(first if version == 1 else LATER)}
 
 
 @pytest.mark.parametrize("backend", ["portable", "numba"])
@@ -39,6 +40,7 @@ def test_saved_state_goes_on_as_it_did_then(path, backend):
     record, name = torch.load(path, weights_only=True), path.stem.partition("-")[0]
     groups = [{"params": [pair]} for pair in zip(("weight", "bias"), record["weights"], strict=True)]
     groups[1] |= {"rule": "adamw"} if name == "Muon" else {}
+    groups[0]["state_dtype"] = record["optimizer"]["param_groups"][0].get("state_dtype", "float32")
     optimizer = getattr(ls, name)(groups, lr=SCHEDULE if "scheduled" in path.stem else 9.0, backend=backend)
     optimizer.load_state_dict(record["optimizer"])
     # As tight for 16-bit weights: a lost remainder or master weight shows as one other rounding.

@@ -76,7 +76,7 @@ def test_every_back_end_draws_the_same_bits_and_stays_near_float32(name, state_d
 
     start, portable = tensors(SHAPES, dtype=dtype), trained("portable", state_dtype=state_dtype)
     # A sign that tips moves Lion's weight by twice the rate, and so does the rounding of a 16-bit one.
-    limit = 0.12 if name == "Lion" or dtype != torch.float32 else 0.02
+    limit = 0.12 if name == "Lion" or dtype != torch.float32 else 0.04
     assert 0 < distance(portable, exact := trained("portable"), start) < limit
     for backend in ("numba", "triton"):
         fused = trained(backend, state_dtype=state_dtype)

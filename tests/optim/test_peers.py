@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import longstride as ls
-from tests.support import assert_near, give_gradients, tensors, tolerance
+from tests.support import assert_near, device_of, every_backend, give_gradients, run, tensors, tolerance
 
 SHAPES = st.lists(
     st.one_of(
@@ -154,3 +154,20 @@ def test_each_tensor_counts_its_own_steps_as_in_torch(name):
             optimizer.step()
         results.append(params)
     assert_near(*results, tolerance(name))
+
+
+def test_lion_equals_timms_and_continues_its_state():
+    options = {"lr": 0.01, "betas": (0.8, 0.9), "weight_decay": 0.3}
+    theirs, ours = timm.optim.Lion(tensors(), **options), ls.Lion(tensors(), **options)
+    assert_near(run(ours, 5), weights := run(theirs, 5), 1e-6)
+    resumed = ls.Lion([each.detach().clone().requires_grad_() for each in weights])
+    resumed.load_state_dict(theirs.state_dict())
+    assert_near(run(resumed, 5, first=5), run(theirs, 5, first=5), 1e-6)
+
+
+@every_backend
+def test_lions_decay_is_outside_the_sign_and_its_first_step_is_taken_once(backend):
+    weight = torch.ones(3, device=device_of(backend), requires_grad=True)
+    weight.grad = weight.new_tensor([-0.01, 0.0, float("nan")])
+    ls.Lion([weight], lr=0.1, weight_decay=0.1, backend=backend).step()
+    assert weight.tolist() == pytest.approx([1.09, 0.99, float("nan")], nan_ok=True)

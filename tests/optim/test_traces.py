@@ -10,8 +10,8 @@ CASES = trace_cases()
 
 
 def test_the_traces_cover_all_the_recorded_dialects():
-    assert len(CASES) == 128
-    assert len({(case["optimizer"], case["dialect"]) for case in CASES}) == 21
+    assert len(CASES) == 133
+    assert len({(case["optimizer"], case["dialect"]) for case in CASES}) == 23
 
 
 @every_backend

@@ -294,3 +294,8 @@ rows = []
 
 def track(row):
     rows.append(row)
+
+
+def convolutions():
+    images = nn.Unflatten(1, (24, 3, 3))
+    return nn.Sequential(nn.Linear(6, 216), images, nn.Conv2d(24, 23, 3), nn.Flatten(), nn.Linear(23, 3))

@@ -44,6 +44,8 @@ LARS = 'name="lars", lr=10, momentum=0.9, trust_coefficient=0.003, no_adapt=[]'
         LARS,
         'name="larc", lr=0.5, momentum=0.9',
         'name="lamb", lr=0.1',
+        'name="lion", lr=0.003, state_dtype="bfloat16"',
+        'name="ademamix", lr=0.01, betas=[0.9, 0.99, 0.999], state_dtype="int8"',
         'name="muon", lr=0.02, adamw={lr=0.01, betas=[0.8, 0.95]}, row_blocks={"1.weight"=2}',
     ],
     ids=lambda optimizer: optimizer.split('"')[1],

@@ -82,6 +82,14 @@ def test_muon_replays_as_it_runs_eagerly(tmp_path, on_device):
     assert_same_run(tmp_path / "True", tmp_path / "False")
 
 
+def test_replays_round_8_bit_state_as_eager_steps_do(tmp_path, on_device):
+    optimizer = {"name": "lamb", "lr": 0.05, "state_dtype": "int8"}
+    recipe = table(model={"name": f"{OWN}:net", "width": 700}, optimizer=optimizer, max_steps=8)
+    for name in (False, True):
+        assert run(tmp_path / str(name), on_device(recipe, cuda_graphs=name))["cuda_graphs"] == name
+    assert_same_run(tmp_path / "True", tmp_path / "False")
+
+
 def test_gpt_replays_with_scheduled_options_and_so_does_a_mean_over_tokens(tmp_path, on_device):
     data = {
         "name": "tokens",

@@ -65,6 +65,15 @@ def uneven(**changes):
     return table(**keys, schedule="constant") | changes
 
 
+def narrow(state_dtype="int8", **changes):
+    """A model whose larger convolutions are channels-last under ddp, and contiguous under fsdp."""
+    optimizer = {"name": "adamw", "lr": 1e-3, "state_dtype": state_dtype}
+    model = {"name": f"{OWN}:convolutions"}
+    return (
+        table(model=model, optimizer=optimizer, channels_last=True, schedule="constant", epochs=2) | changes
+    )
+
+
 def noted(folder):
     """Take the targets that each rank has noted, pass by pass."""
     by_rank = [
@@ -84,10 +93,13 @@ def on_ranks(tmp_path_factory):
     jobs += [("nadam", table(optimizer=nadam, strategy="fsdp", max_steps=5))]
     jobs += [("llama", tiny(folder) | {"model": LLAMA, "strategy": "fsdp", "steps": 4})]
     jobs += [("stem", table(strategy="fsdp", schedule="constant", epochs=1))]
+    run(folder / "narrow", narrow(max_steps=1, state_dtype="float32"))
+    jobs += [("narrow", narrow(max_steps=2)), ("narrow", narrow(max_steps=4, strategy="fsdp"))]
     run_on_ranks(2, folder, jobs)
     updates = noted(folder)
     branch = table(strategy="fsdp", schedule="constant", weight_average=0.5) | {"from": "stem"}
     jobs = [("tiny-3", float32), ("numbered", numbered(folder, strategy="fsdp")), ("branch", branch)]
+    jobs += [("narrow", narrow(max_steps=5, strategy="fsdp")), ("narrow", narrow(state_dtype="bfloat16"))]
     run_on_ranks(3, folder, [*jobs, ("nadam", table(optimizer=nadam)), ("uneven-3", uneven(strategy="fsdp"))])
     run(folder / "tiny-1", float32)
     run(folder / "nadam-1", table(optimizer=nadam))
@@ -147,6 +159,16 @@ def test_an_outside_optimizer_and_a_branch_go_on_from_shards_on_other_ranks(on_r
     assert logged(folder / "branch", "batch_loss") == pytest.approx(
         {k: losses[k] for k in range(5, 13)}, abs=1e-5
     )
+
+
+@with_ranks
+def test_a_run_changes_its_state_dtype_strategy_and_ranks_from_one_resume_to_the_next(on_ranks):
+    folder, _ = on_ranks
+    assert [seen_by_rank(folder, "narrow", rank)["error"] for rank in range(3)] == [None] * 3
+    run(folder / "wide", narrow("float32"))
+    assert_same_weights(folder / "narrow", folder / "wide", 5e-4)
+    kept = torch.load(folder / "narrow/checkpoints/step-00000005.pt")["optimizer"]["state"]["2.weight"]
+    assert kept["exp_avg_codes"].dtype == torch.int8
 
 
 @with_ranks

@@ -114,6 +114,12 @@ class Session:
             timings = interleave(runners, self.device, 2 * self.rounds)
             yield from compared(f"{case}, against the baseline", [comparison], timings, self.device)
 
+    def int8(self) -> Iterator[Row]:
+        """State in fewer bits, beside float32 state and the other libraries that have it."""
+        for name in ("resnet50", "bert-base"):
+            timings = self.race(Field(models.SHAPES[name](), self.device), names_in(targets.INT8))
+            yield from compared(f"state in fewer bits, {name}", targets.INT8, timings, self.device)
+
     def experts(self) -> Iterator[Row]:
         """As in a mixture of experts, another half of the weights has gradients at each step."""
         field = Field([(4096,)] * 400, self.device, idle_count=200)

@@ -20,6 +20,7 @@ from longstride.bench.models import SHAPES
 _MODELS = ["resnet50", "efficientnet-b0", "bert-base"]
 _OTHERS = [
     "muon",
+    "int8",
     "host",
     "experts",
     "overhead",

@@ -170,6 +170,18 @@ CONTENDERS: dict[str, Contender] = {
     **_timm("Lars", "Lars", _lars, **_LARS),
     **_timm("Lamb", "Lamb", _lamb, **_LAMB),
     **_timm("RMSpropTF", "RMSpropTF", _rmsprop_tf, **_RMSPROP),
+    "AdamW, int8 state": Contender(partial(_adamw, state_dtype="int8")),
+    "AdamW, bfloat16 state": Contender(partial(_adamw, state_dtype="bfloat16")),
+    "LAMB, int8 state": Contender(partial(_lamb, state_dtype="int8")),
+    "torchao AdamW8bit": Contender(
+        _from("torchao.optim", "AdamW8bit", **_ADAM), _adamw, compiles=True, tolerance=0.1
+    ),
+    "bitsandbytes AdamW8bit": Contender(
+        _from("bitsandbytes.optim", "AdamW8bit", **_ADAM), _adamw, tolerance=0.1
+    ),
+    "flashoptim FlashAdamW": Contender(
+        _from("flashoptim", "FlashAdamW", **_ADAM, master_weight_bits=None), _adamw, tolerance=0.1
+    ),
     "Muon": Contender(partial(ls.Muon, **_ADAM)),
     # Their iteration in bfloat16 is off by 1 to 2%.
     "torch Muon": Contender(_from("torch.optim", "Muon", **_ADAM), partial(ls.Muon, **_ADAM), tolerance=0.05),

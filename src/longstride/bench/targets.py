@@ -78,6 +78,16 @@ NOISE_SCALE = Comparison("with NoiseScale", ("without",), 1.03)
 SHARE_OF_STEP = Comparison("LARS", _both_paths("timm Lars"))
 SHARDED = Comparison("LAMB", _both_paths("timm Lamb"), 1 / 5, 1 / 5)
 
+_INT8 = "AdamW, int8 state"
+INT8 = [
+    Comparison(_INT8, ("AdamW",), 1.5, 1.0),
+    Comparison(_INT8, ("torchao AdamW8bit",), 1.0),
+    Comparison(_INT8, ("bitsandbytes AdamW8bit",), 1.0),
+    Comparison(_INT8, ("flashoptim FlashAdamW",), gpu=1.0),
+    Comparison("AdamW, bfloat16 state", ("AdamW",)),
+    Comparison("LAMB, int8 state", ("LAMB",)),
+]
+
 MUON = [Comparison("Muon", ("torch Muon",), 1.0, 1 / 8), Comparison("Muon", ("timm Muon",), 1.0)]
 MUON_ON_DEVICE = Comparison("Muon", ("torch Muon",), gpu=1 / 4)
 ONE_RANK = "Muon on one rank"

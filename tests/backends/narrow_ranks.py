@@ -1,0 +1,103 @@
+"""The checks of `ranks.py` on state in 8 bits."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from tests.backends.muon_ranks import DEVICE
+from tests.support import assert_near, assert_same, build, tensors
+
+# Even and uneven shards, a rank with no rows, and a tensor that is frozen.
+SHAPES = ((6, 1024), (1601, 20), (1, 4100), (64, 64))
+
+
+def started(name, placement=None, shapes=SHAPES):
+    values = [each.detach().to(DEVICE) for each in tensors(shapes)]
+    if placement is not None:
+        mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
+        values = [distribute_tensor(each, mesh, [placement], src_data_rank=None) for each in values]
+    model = nn.ParameterList(values)
+    model[-1].requires_grad_(False)
+    return model, build(name, list(model), state_dtype="int8")
+
+
+def trained(model, optimizer, steps):
+    for step in steps:
+        for param, grad in zip(
+            list(model)[:-1], tensors([each.shape for each in model], seed=step + 1), strict=False
+        ):
+            grad = grad.detach().to(DEVICE)
+            if isinstance(param, DTensor):
+                grad = distribute_tensor(grad, param.device_mesh, param.placements, src_data_rank=None)
+            param.grad = grad
+        optimizer.step()
+        optimizer.zero_grad()
+    return [param.full_tensor() if isinstance(param, DTensor) else param for param in model]
+
+
+def state_of(model, optimizer, **options):
+    state = get_state_dict(model, optimizer, options=StateDictOptions(**options))
+    return dict(zip(("model", "optimizer"), state, strict=True))
+
+
+def shards_in_8_bits_have_the_bits_of_one_process_also_before_their_first_step():
+    sharded, whole = started("AdamW", Shard(0)), started("AdamW")
+    for steps in (range(0), range(3)):
+        assert_same(trained(*sharded, steps), trained(*whole, steps))
+        ours, theirs = (
+            state_of(*each, full_state_dict=True)["optimizer"]["state"] for each in (sharded, whole)
+        )
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert ours["1"]["exp_avg_codes"].dtype == torch.int8
+    for name in ("LAMB", "Muon"):  # Their sums are added in another order, which can tip a rounding.
+        shapes = (*SHAPES[:2], SHAPES[3])
+        assert_near(*(trained(*started(name, each, shapes), range(3)) for each in (Shard(0), None)), 1e-4)
+
+
+def replicas_in_8_bits_stay_bit_identical_whatever_their_threads_and_seeds():
+    torch.manual_seed(dist.get_rank())
+    torch.set_num_threads(1 + dist.get_rank())
+    weights = trained(*started("LAMB", shapes=((600, 500), *SHAPES)), range(5))
+    torch.set_num_threads(1)
+    for weight in weights:
+        dist.broadcast(first := weight.detach().clone(), src=0)
+        assert first.equal(weight)
+
+
+def columns_in_shards_keep_8_bits_if_they_hold_whole_blocks():
+    shapes = ((64, 128), (64, 100), (4, 4))
+    model, optimizer = started("AdamW", Shard(1), shapes)
+    with pytest.warns(UserWarning, match="parameter 1 is not kept in int8: its shards would cut through"):
+        weights = trained(model, optimizer, range(3))
+    assert_near(weights, trained(*started("AdamW", None, shapes), range(3)), 1e-3)
+    assert optimizer.state[model[0]]["exp_avg_scales"].full_tensor().shape == (64, 4)
+    assert optimizer.state[model[1]]["exp_avg"].dtype == torch.bfloat16
+
+
+def saves_8_bits():
+    model, optimizer = started("AdamW", Shard(0))
+    trained(model, optimizer, range(3))
+    dcp.save(state_of(model, optimizer), checkpoint_id=Path(sys.argv[1], "narrow"))
+
+
+def resumes_8_bits_at_another_world_size_bit_for_bit():
+    for placement in (Shard(0), None):
+        model, optimizer = started("AdamW", placement)
+        dcp.load(state := state_of(model, optimizer), checkpoint_id=Path(sys.argv[1], "narrow"))
+        options = StateDictOptions(strict=False)
+        set_state_dict(
+            model,
+            optimizer,
+            model_state_dict=state["model"],
+            optim_state_dict=state["optimizer"],
+            options=options,
+        )
+        assert_same(trained(model, optimizer, range(3, 8)), trained(*started("AdamW"), range(8)))
