@@ -8,9 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from longstride.train import main
 from longstride.train.errors import TrainingError
 from longstride.train.gpt import gpt
-from longstride.train.recipe.file import load_recipe
+from longstride.train.recipe.file import load_recipe, validate
 from tests.train import files, own
 from tests.train.helpers import (
     OWN,
@@ -84,6 +85,10 @@ def on_ranks(tmp_path_factory):
     jobs += [("nadam", table(optimizer=nadam, strategy="fsdp", max_steps=5))]
     jobs += [("llama", tiny(folder) | {"model": LLAMA, "strategy": "fsdp", "steps": 4})]
     jobs += [("stem", table(strategy="fsdp", schedule="constant", epochs=1))]
+    run(folder / "amsgrad", table(optimizer={"name": "adam", "lr": 0.01, "amsgrad": True}, max_steps=2))
+    plain = table(optimizer={"name": "adam", "lr": 0.01})
+    jobs += [("plain", plain | {"strategy": "fsdp", "from": "amsgrad"})]
+    main.train(validate(plain, "plain"), folder / "plain-1", origin=folder / "amsgrad")
     run_on_ranks(2, folder, jobs)
     updates = noted(folder)
     branch = table(strategy="fsdp", schedule="constant", weight_average=0.5) | {"from": "stem"}
@@ -142,6 +147,7 @@ def test_pieces_with_0_1_and_100_counted_tokens_give_the_gradient_of_one_batch(o
 def test_an_outside_optimizer_and_a_branch_go_on_from_shards_on_other_ranks(on_ranks):
     folder, _ = on_ranks
     assert_same_weights(folder / "nadam", folder / "nadam-1", 1e-5)
+    assert_same_weights(folder / "plain", folder / "plain-1", 1e-5)
     run(folder / "unbroken", table(schedule="constant"))
     losses = logged(folder / "unbroken", "batch_loss")
     assert logged(folder / "branch", "batch_loss") == pytest.approx(

@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -69,7 +70,17 @@ def _load_from_rank_0(run: Run, average: nn.Module | None, state: dict[str, Any]
         if not run.cluster.broadcast(any(getattr(value, "ndim", 0) for value in values)):
             # torch refuses to scatter a state that holds only counts, as that of SGD without momentum does.
             saved, options = run.cluster.broadcast(saved), dcp.StateDictOptions(strict=False)
+        elif options.broadcast_from_rank0 and _has_other_entries(run, saved):
+            # torch would give those to rank 0 alone.
+            saved, options = run.cluster.broadcast(saved), replace(options, broadcast_from_rank0=False)
         dcp.set_optimizer_state_dict(run.model, run.optimizer, saved, options=options)
+
+
+def _has_other_entries(run: Run, saved: dict[str, Any]) -> bool:
+    """Whether rank 0's `saved` has state under names that the optimizer, with its present options, has not."""
+    live: Any = dcp.get_optimizer_state_dict(run.model, run.optimizer)["state"]
+    entries = saved.get("state", {}).items()
+    return run.cluster.broadcast(any(entry.keys() - live.get(name, {}).keys() for name, entry in entries))
 
 
 def _load_shards(run: Run, average: nn.Module | None, saved: Saved) -> None:
