@@ -1,6 +1,7 @@
 """The checks of `ranks.py` on state in 8 bits."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
@@ -19,14 +25,14 @@ from tests.support import assert_near, assert_same, build, tensors
 SHAPES = ((6, 1024), (1601, 20), (1, 4100), (64, 64))
 
 
-def started(name, placement=None, shapes=SHAPES):
+def started(name, placement=None, shapes=SHAPES, state_dtype="int8"):
     values = [each.detach().to(DEVICE) for each in tensors(shapes)]
     if placement is not None:
         mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
         values = [distribute_tensor(each, mesh, [placement], src_data_rank=None) for each in values]
     model = nn.ParameterList(values)
     model[-1].requires_grad_(False)
-    return model, build(name, list(model), state_dtype="int8")
+    return model, build(name, list(model), state_dtype=state_dtype)
 
 
 def trained(model, optimizer, steps):
@@ -80,6 +86,16 @@ def columns_in_shards_keep_8_bits_if_they_hold_whole_blocks():
     assert_near(weights, trained(*started("AdamW", None, shapes), range(3)), 1e-3)
     assert optimizer.state[model[0]]["exp_avg_scales"].full_tensor().shape == (64, 4)
     assert optimizer.state[model[1]]["exp_avg"].dtype == torch.bfloat16
+
+
+def a_broadcast_that_leaves_out_another_dtypes_entries_is_refused():
+    for saved_dtype, live_dtype in (("float32", "int8"), ("int8", "float32")):
+        source, target = (started("AdamW", state_dtype=each) for each in (saved_dtype, live_dtype))
+        trained(*source, range(1))
+        saved = state_of(*source, full_state_dict=True, cpu_offload=True)["optimizer"]
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True, strict=False)
+        with pytest.raises(ValueError, match="only a part of it") if dist.get_rank() else nullcontext():
+            set_optimizer_state_dict(*target, saved, options=options)
 
 
 def saves_8_bits():

@@ -36,6 +36,7 @@ CHECKS = {
         "muon_is_timed_on_ranks",
         "replicas_in_8_bits_stay_bit_identical_whatever_their_threads_and_seeds",
         "columns_in_shards_keep_8_bits_if_they_hold_whole_blocks",
+        "a_broadcast_that_leaves_out_another_dtypes_entries_is_refused",
         "saves_8_bits",
     ],
     3: [

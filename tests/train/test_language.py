@@ -8,9 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from longstride.train import main
 from longstride.train.errors import TrainingError
 from longstride.train.gpt import gpt
-from longstride.train.recipe.file import load_recipe
+from longstride.train.recipe.file import load_recipe, validate
 from tests.train import files, own
 from tests.train.helpers import (
     OWN,
@@ -95,6 +96,10 @@ def on_ranks(tmp_path_factory):
     jobs += [("stem", table(strategy="fsdp", schedule="constant", epochs=1))]
     run(folder / "narrow", narrow(max_steps=1, state_dtype="float32"))
     jobs += [("narrow", narrow(max_steps=2)), ("narrow", narrow(max_steps=4, strategy="fsdp"))]
+    run(folder / "amsgrad", table(optimizer={"name": "adam", "lr": 0.01, "amsgrad": True}, max_steps=2))
+    plain = table(optimizer={"name": "adam", "lr": 0.01})
+    jobs += [("plain", plain | {"strategy": "fsdp", "from": "amsgrad"})]
+    main.train(validate(plain, "plain"), folder / "plain-1", origin=folder / "amsgrad")
     run_on_ranks(2, folder, jobs)
     updates = noted(folder)
     branch = table(strategy="fsdp", schedule="constant", weight_average=0.5) | {"from": "stem"}
@@ -154,6 +159,7 @@ def test_pieces_with_0_1_and_100_counted_tokens_give_the_gradient_of_one_batch(o
 def test_an_outside_optimizer_and_a_branch_go_on_from_shards_on_other_ranks(on_ranks):
     folder, _ = on_ranks
     assert_same_weights(folder / "nadam", folder / "nadam-1", 1e-5)
+    assert_same_weights(folder / "plain", folder / "plain-1", 1e-5)
     run(folder / "unbroken", table(schedule="constant"))
     losses = logged(folder / "unbroken", "batch_loss")
     assert logged(folder / "branch", "batch_loss") == pytest.approx(
@@ -166,7 +172,7 @@ def test_a_run_changes_its_state_dtype_strategy_and_ranks_from_one_resume_to_the
     folder, _ = on_ranks
     assert [seen_by_rank(folder, "narrow", rank)["error"] for rank in range(3)] == [None] * 3
     run(folder / "wide", narrow("float32"))
-    assert_same_weights(folder / "narrow", folder / "wide", 5e-4)
+    assert_same_weights(folder / "narrow", folder / "wide", 3e-4)
     kept = torch.load(folder / "narrow/checkpoints/step-00000005.pt")["optimizer"]["state"]["2.weight"]
     assert kept["exp_avg_codes"].dtype == torch.int8
 

@@ -18,6 +18,7 @@ from longstride.rule.contract import Group, Options, Rule
 from longstride.rule.options import STATE_DTYPE, switch
 from longstride.step.counts import APPLIED, SKIPPED
 from longstride.step.gather import keys_of
+from longstride.step.narrow_state import ORDER
 from longstride.step.plan import Deferred
 from longstride.step.rates import Schedule, warn_if_over
 from longstride.step.settings import SettingsReader
@@ -162,6 +163,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._groups()  # A hook may have changed them.
             for group, plain in zip(saved["param_groups"], self._counter.plain_values(), strict=True):
                 group.update(plain)
+                if any(ORDER in saved["state"].get(index, ()) for index in group["params"]):
+                    group.setdefault(STATE_DTYPE, "float32")  # The key has been removed since the last step.
                 group.update(loading.identity(self._rule, group))
                 group.update(loading.plain_options(self._rule, group))
                 group.pop("backend", None)

@@ -72,6 +72,7 @@ def read(
     saved_groups = regrouped(saved["param_groups"], live)
     _check_same_parameters(saved_groups, live)
     is_ours = any(map(is_marked, saved_groups))
+    _check_one_format(saved_groups, saved["state"])
     groups = _ours(saved_groups, rule) if is_ours else foreign.translate(saved_groups, rule, live)
 
     keys, counted = iter(keys_of(live)), []
@@ -182,6 +183,21 @@ def _check_form(saved: Any) -> None:
         rate = group.get("lr")
         if as_number(rate) is None:
             raise ValueError(f"The saved lr of group {index} is {rate!r}, not a number.")
+
+
+def _check_one_format(groups: Sequence[Group], state: Mapping[Any, Any]) -> None:
+    """torch's `broadcast_from_rank0` sends only the keys that the live state has, and leaves its others alone."""
+    for group in filter(is_marked, groups):
+        entries = [state.get(index, {}) for index in group["params"]]
+        has_only_codes = any(name not in entry for entry in entries for name in states.names_in_codes(entry))
+        if (group["format_version"], STATE_DTYPE in group) == (2, False) or (
+            group["format_version"] == 1 and has_only_codes
+        ):
+            raise ValueError(
+                "This state was saved with another state_dtype, and only a part of it has arrived. With "
+                "torch.distributed.checkpoint, load it into an optimizer that has the saved state_dtype, and then "
+                "set that key in the groups."
+            )
 
 
 def _check_same_parameters(saved: Sequence[Group], live: Sequence[Group]) -> None:
