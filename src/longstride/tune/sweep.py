@@ -56,7 +56,7 @@ def sweep(
             say(f"Widening the grid by {len(more)} {'run' if len(more) == 1 else 'runs'}.")
             trials, outcomes = [*trials, *more], [*outcomes, *runner.run_trials(more, folder, jobs)]
             goal = choice.goal_of(trials, outcomes)
-            settings = choice.choose(trials, outcomes, goal, by)
+            settings = widener.in_order(choice.choose(trials, outcomes, goal, by), by)
         for setting in settings:
             if setting.chosen and goal.target is None:
                 scores = [runner.score_on_test_set(trial, folder) for trial in setting.trials]

@@ -46,6 +46,15 @@ class Widener:
                 trials += self._beyond(rivals, key)
         return trials
 
+    def in_order(self, settings: Sequence[Setting], by: str | None) -> list[Setting]:
+        """With those that were added in their places among their rivals."""
+        contests = choice.contests(settings, by).values()
+        return [
+            setting
+            for rivals in contests
+            for setting in sorted(rivals, key=lambda each: [each.value(key) for key in self._keys])
+        ]
+
     def _beyond(self, rivals: Sequence[Setting], key: str) -> list[Trial]:
         def value(setting: Setting) -> float:
             found: float = grid.value_of(setting.trials[0].recipe, key)
