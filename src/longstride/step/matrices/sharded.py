@@ -64,7 +64,8 @@ class ShardedRound(Round):
         self.scratch.append(torch.zeros(room_for(mine), dtype=dtype, device=device))
         self._stacks = lay_out(mine, self.scratch[-1])
         wholes = {id(part): whole for stack in self._stacks for part, whole in stack.items()}
-        self._there, self._back = (_Transfer(self._group, self._device, dtype) for _ in range(2))
+        kept: dict[int, Tensor] = {}
+        self._there, self._back = (_Transfer(self._group, self._device, dtype, kept) for _ in range(2))
         for part, job, own_box, owner in zip(parts, jobs, own_boxes, owners, strict=True):
             for box, holders in job.pieces:
                 sender = owner if owner in holders else holders[owner % len(holders)]
@@ -111,30 +112,38 @@ def _part(shard: Part, shape: tuple[int, ...], box: Box) -> Part:
 
 
 class _Transfer:
-    """One all-to-all. Each of its lists has, for every rank, the views that go to it or come from it."""
+    """One all-to-all. Each of its lists has, for every rank, the views that go to it or come from it.
 
-    def __init__(self, group: Any, device: torch.device, dtype: torch.dtype) -> None:
-        self._group, self._device, self._dtype = group, device, dtype
+    `kept` holds its two buffers on a CPU, where new ones would be faulted in page by page at every step.
+    """
+
+    def __init__(self, group: Any, device: torch.device, dtype: torch.dtype, kept: dict[int, Tensor]) -> None:
+        self._group, self._device, self._dtype, self._kept = group, device, dtype, kept
         self.outgoing: list[list[Tensor]] = [[] for _ in range(dist.get_world_size(group))]
         self.incoming: list[list[Tensor]] = [[] for _ in self.outgoing]
 
     def run(self) -> None:
         me = dist.get_rank(self._group)
         _torch.copy_all(self.incoming[me], self.outgoing[me])
-        sent, sent_sizes, places, pieces = self._buffer(self.outgoing, me)
+        sent, sent_sizes, places, pieces = self._buffer(0, self.outgoing, me)
         _torch.copy_all(places, pieces)
-        received, received_sizes, places, pieces = self._buffer(self.incoming, me)
+        received, received_sizes, places, pieces = self._buffer(1, self.incoming, me)
         dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=self._group)
         _torch.copy_all(pieces, places)
 
     def _buffer(
-        self, by_rank: list[list[Tensor]], me: int
+        self, which: int, by_rank: list[list[Tensor]], me: int
     ) -> tuple[Tensor, list[int], list[Tensor], list[Tensor]]:
         """Memory for the other ranks' pieces, each rank's length in it, each piece's place, and the pieces."""
         by_rank = [[] if rank == me else some for rank, some in enumerate(by_rank)]
         pieces = [piece for some in by_rank for piece in some]
         sizes = [sum(map(Tensor.numel, some)) for some in by_rank]
-        buffer = torch.empty(sum(sizes), dtype=self._dtype, device=self._device)
+        buffer = self._kept.get(which)
+        if buffer is None or len(buffer) < sum(sizes):
+            buffer = torch.empty(sum(sizes), dtype=self._dtype, device=self._device)
+        if buffer.is_cpu:
+            self._kept[which] = buffer
+        buffer = buffer[: sum(sizes)]
         flat = buffer.split_with_sizes([piece.numel() for piece in pieces])
         return buffer, sizes, list(map(Tensor.view_as, flat, pieces)), pieces
 
