@@ -299,3 +299,12 @@ def track(row):
 def convolutions():
     images = nn.Unflatten(1, (24, 3, 3))
     return nn.Sequential(nn.Linear(6, 216), images, nn.Conv2d(24, 23, 3), nn.Flatten(), nn.Linear(23, 3))
+
+
+def altered_resnet():
+    """A model of transformers that its configuration no longer describes."""
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    model = ResNetForImageClassification(ResNetConfig(depths=[1], hidden_sizes=[8], embedding_size=8))
+    model.classifier[1] = nn.Linear(8, 3)
+    return model

@@ -10,7 +10,7 @@ from safetensors.torch import save_file, save_model
 from longstride.train.checkpoint.weights import load_weights
 from longstride.train.errors import TrainingError
 from tests.train import files, own
-from tests.train.helpers import load, run, table, weights, write_recipe
+from tests.train.helpers import OWN, load, run, table, weights, write_recipe
 
 BERT = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8, "vocab_size": 20}
 
@@ -88,3 +88,10 @@ def test_a_fine_tuned_model_of_transformers_opens_with_its_classes_and_preproces
 
     with pytest.raises(TrainingError, match="do not fit the model"):
         run(tmp_path / "wider", on_images(tmp_path / "again", model | {"hidden_sizes": [16]}))
+
+
+def test_a_model_that_transformers_could_not_open_again_still_ends_its_run(tmp_path):
+    with pytest.warns(UserWarning, match=r"transformers cannot save the model.*classifier.1.weight"):
+        run(tmp_path / "out", on_images(tmp_path, f"{OWN}:altered_resnet"))
+    assert (tmp_path / "out" / "result.json").exists()
+    assert not list((tmp_path / "out").glob("transformers-model*"))

@@ -20,7 +20,7 @@ from longstride.step.counts import APPLIED, SKIPPED
 from longstride.step.gather import keys_of
 from longstride.step.narrow_state import ORDER
 from longstride.step.plan import Deferred
-from longstride.step.rates import Schedule, warn_if_over
+from longstride.step.rates import Schedule, rate_or_nan, warn_if_over
 from longstride.step.settings import SettingsReader
 from longstride.step.stepper import Stepper
 
@@ -116,7 +116,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         group = self._resolved(param_group, groups)
         schedule = new_group.schedule_of(group, new_group.as_schedule(self.defaults["lr"]))
         if callable(group["lr"]) and schedule not in self._counter.rates.schedules:
-            warn_if_over(group["lr"], applied, group["lr"](0))
+            warn_if_over(group["lr"], applied, rate_or_nan(group["lr"], 0))
         group["lr"] = new_group.first_rate(schedule or group["lr"], applied, group, groups)
         # torch's checks of the parameters, which append the group if it passes.
         super().add_param_group(group)

@@ -155,7 +155,8 @@ def _transformers(name: str, options: dict[str, Any], data: Data) -> nn.Module:
     model, report = model_class.from_pretrained(
         pretrained, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True, **options
     )
-    if misfits := sorted({key for key, *_ in report["mismatched_keys"]} - head_of(model)):
+    resized = {key for key, *_ in report["mismatched_keys"]}
+    if resized and (misfits := sorted(resized - head_of(model))):
         raise TrainingError(
             f"The weights of {pretrained} do not fit the model: {misfits[0]} has another shape."
         )

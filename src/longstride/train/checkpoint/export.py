@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from longstride.train.data import Data
+from longstride.train.errors import TrainingError, describe
 from longstride.train.recipe.keys import Recipe
 from longstride.train.storage import PARTIAL, write_text, writing
 
@@ -41,11 +43,36 @@ def remove_for_transformers(folder: Path) -> None:
 
 def save_for_transformers(model: Any, weights: dict[str, Any], data: Data, folder: Path) -> None:
     """Write the folder that `from_pretrained` opens, whole or not at all. `weights` are the model's, on the host."""
+    remove_for_transformers(folder)
+    partial = folder / (FOR_TRANSFORMERS + PARTIAL)
+    try:
+        with writing(partial):
+            _rebuilt(model, weights, data).save_pretrained(partial)
+            if data.tokenizer is not None:
+                data.tokenizer.save_pretrained(partial)
+            if data.normalization is not None:
+                write_text(
+                    partial / "preprocessor_config.json", json.dumps(_image_processor(data), indent=1) + "\n"
+                )
+            partial.rename(folder / FOR_TRANSFORMERS)
+    except TrainingError:
+        raise
+    except (
+        Exception
+    ) as error:  # A user's code may have made the model into what its configuration does not describe.
+        remove_for_transformers(folder)
+        cause = " ".join(describe(error).split())[:300]
+        warnings.warn(
+            f"The weights are in weights.pt, but transformers cannot save the model: {cause}", stacklevel=2
+        )
+
+
+def _rebuilt(model: Any, weights: dict[str, Any], data: Data) -> Any:
+    """A plain model with these weights. The live one may be in shards, and of a class that FSDP2 has made."""
     config = deepcopy(model.config)
     if data.class_names and len(data.class_names) == config.num_labels:
         config.id2label = dict(enumerate(data.class_names))
         config.label2id = {name: number for number, name in config.id2label.items()}
-    # The live model may be in shards, of a class that FSDP2 has made, so a plain one is given the weights.
     with torch.device("meta"):
         plain = next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))(config)
     # A tied weight is one tensor again, so that transformers stores it once.
@@ -57,18 +84,7 @@ def save_for_transformers(model: Any, weights: dict[str, Any], data: Data, folde
     plain.tie_weights()
     if getattr(model, "generation_config", None) is not None:
         plain.generation_config = model.generation_config
-
-    remove_for_transformers(folder)
-    partial = folder / (FOR_TRANSFORMERS + PARTIAL)
-    with writing(partial):
-        plain.save_pretrained(partial)
-        if data.tokenizer is not None:
-            data.tokenizer.save_pretrained(partial)
-        if data.normalization is not None:
-            write_text(
-                partial / "preprocessor_config.json", json.dumps(_image_processor(data), indent=1) + "\n"
-            )
-        partial.rename(folder / FOR_TRANSFORMERS)
+    return plain
 
 
 def _image_processor(data: Data) -> dict[str, Any]:

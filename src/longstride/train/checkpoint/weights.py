@@ -67,7 +67,7 @@ def _with_own_head(weights: Any, model: nn.Module) -> tuple[Any, str]:
         }
     )
 
-    head = head_of(model)
+    head = head_of(model) if misfit(fitted, model) else ()
     fresh = [key for key in live if key in head and _shape(fitted.get(key)) != _shape(live[key])]
     if not fresh or not fitted.keys() & (live.keys() - fresh):
         return fitted, ""
