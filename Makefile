@@ -2,14 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 XLA_VENV ?= .venv-xla
 
-.PHONY: demo test lint test-gpu test-big test-xla bench
+.PHONY: demo test test-slow lint test-gpu test-big test-xla bench
 
 # Train on scikit-learn's digits, offline.
 demo: $(VENV)/.has-train
 	$(VENV)/bin/longstride train digits
 
 test: lint
-	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n auto --maxprocesses 8 --dist loadgroup
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n auto --maxprocesses 8 --dist loadgroup -m "not slow"
+
+# The tests that kill and restart whole jobs, install the package, or compile for a GPU.
+test-slow: $(VENV)/.has-test
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n auto --maxprocesses 8 --dist loadgroup -m slow
 
 lint: $(VENV)/.has-test
 	$(VENV)/bin/ruff check .

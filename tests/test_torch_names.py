@@ -65,7 +65,7 @@ def test_the_operations_on_lists_are_those_on_each_tensor():
 
 
 def test_the_compiler_takes_as_many_variants_as_it_is_allowed():
-    graphs, limit = [], torch._dynamo.config.recompile_limit
+    graphs, limit = [], 2  # The trainer may have raised the real one in this process.
     with torch._dynamo.config.patch(recompile_limit=limit):
         _torch.allow_compilations(limit + 2)
         double = torch.compile(

@@ -209,6 +209,7 @@ def test_auto_steps_under_numbas_own_settings_and_says_why_it_is_slower(variable
     assert reason in warned[backends.index("portable")]
 
 
+@pytest.mark.slow
 def test_a_read_only_install_caches_in_the_users_folder_or_works_without_a_cache(tmp_path):
     package = shutil.copytree(
         Path(ls.__file__).parent, tmp_path / "longstride", ignore=shutil.ignore_patterns("__pycache__")

@@ -196,6 +196,7 @@ def test_the_ops_read_nothing_to_the_host_and_their_launches_do_not_grow(monkeyp
     assert counts[0] == counts[1]
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_sm_80_and_sm_90_with_128_bit_accesses_and_no_atomics():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.backends.compile_ahead", "80", "90"]

@@ -31,6 +31,7 @@ def test_the_shapes_are_those_of_the_real_bert():
     assert sorted(models.SHAPES["bert-base"]()) == sorted(tuple(param.shape) for param in real.parameters())
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_table_a_file_and_a_chart(tmp_path):
     outputs = ["--json", tmp_path / "bench.json", "--plot", tmp_path / "bench.png"]
     chosen = [part for case in ("lenet", "experts", "overhead", "training") for part in ("--case", case)]
@@ -52,6 +53,7 @@ def test_the_command_writes_a_table_a_file_and_a_chart(tmp_path):
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_hosts_time_is_taken_beside_another_version_with_the_launches_counted(tmp_path):
     options = ["--processes", "1", "--rounds", "1", "--baseline", Path(ls.__file__).parents[1]]
     done = bench("--case", "host", *options, "--json", tmp_path / "bench.json")
@@ -96,6 +98,7 @@ def test_the_chart_writes_long_times_in_full(tmp_path):
     assert "<!-- 8.66 -->" in chart
 
 
+@pytest.mark.slow
 def test_sharded_tensors_are_timed_on_two_ranks(tmp_path):
     options = ["--case", "lenet", "--device", "cpu", "--processes", "1", "--rounds", "1"]
     done = bench("--nproc", "2", *options, "--json", tmp_path / "bench.json")
@@ -113,7 +116,7 @@ def test_a_peer_that_reaches_other_weights_or_is_missing_is_left_out_with_a_note
     monkeypatch.setitem(sys.modules, "apex.optimizers", None)
     session = cases.Session(CPU, 1, compiled=False)
     names = ["LARS", "timm Lars, loop", "timm Lars, foreach", "apex FusedLAMB"]
-    assert list(session._race(cases.Field([(30, 20)], CPU), names)) == ["LARS", "timm Lars, foreach"]
+    assert list(session.race(cases.Field([(30, 20)], CPU), names)) == ["LARS", "timm Lars, foreach"]
     missing, wrong = sorted(session.notes)
     assert missing.startswith("Left out apex FusedLAMB")
     assert "away from our weights" in wrong

@@ -138,6 +138,7 @@ def test_trainer_builds_the_optimizer_and_its_own_scheduler_from_a_class(tmp_pat
         assert_near(train(ls.LAMB, lr=0.05, dialect="timm"), train(timm.optim.Lamb, lr=0.05), 1e-4)
 
 
+@pytest.mark.slow
 def test_lightning_with_fsdp2_on_two_ranks_resumes_and_equals_one_plain_process(tmp_path):
     for arguments in (["--stop", str(STOP)], []):
         script = [sys.executable, EXAMPLES / "with_lightning_fsdp.py", tmp_path, *arguments]

@@ -105,12 +105,14 @@ def test_wheel_holds_the_whole_package_and_nothing_else(wheel):
     assert "longstride/py.typed" in packed
 
 
+@pytest.mark.slow
 def test_wheel_trains_digits(wheel, tmp_path):
     environment = Environment(tmp_path)
     environment.install(wheel, "train")
     environment.assert_trains_digits()
 
 
+@pytest.mark.slow
 def test_install_from_a_git_url_trains_digits(repository, tmp_path):
     environment = Environment(tmp_path)
     environment.link(["hatchling"])

@@ -414,7 +414,7 @@ def test_a_damaged_state_is_refused(message, kind):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (last_group(format_version=2), "Upgrade longstride"),
+        (last_group(format_version=3), "Upgrade longstride"),
         (last_group(dialect="caffe"), "caffe"),
         (last_group(applied_updates=-1), "applied_updates is -1"),
         (lambda saved: saved["param_groups"][1].pop("optimizer"), "lacks.*optimizer"),

@@ -108,6 +108,7 @@ def test_a_signal_while_the_results_are_written_is_obeyed_after_them(tmp_path, m
     assert result(tmp_path)["steps"] == 12
 
 
+@pytest.mark.slow
 def test_a_run_killed_again_and_again_ends_with_the_unbroken_runs_weights(tmp_path):
     # Wide enough that saving takes most of the time.
     recipe = random_table(epochs=8, checkpoint_every=1, workers=1)

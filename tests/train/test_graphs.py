@@ -246,6 +246,7 @@ def test_a_replayed_loss_that_is_not_finite_is_found_later_and_never_saved(tmp_p
 
 
 @needs_recorder
+@pytest.mark.slow
 def test_two_ranks_under_ddp_replay_their_reductions(tmp_path, on_device):
     # The ranks' pieces differ in size, and rank 1 has a filler in the last batch.
     recipe = everything(batch_size=13, micro_batch_size=4, epochs=6, recorder=True, mixup=None)

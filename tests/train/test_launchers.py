@@ -105,6 +105,7 @@ def test_a_launch_that_cannot_work_gets_a_message(
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_srun_tasks_are_one_job_that_sigusr1_stops_and_mpirun_resumes(tmp_path):
     recipe, out = write_recipe(tmp_path / "recipe.toml", TROUBLED), tmp_path / "out"
     arguments = "-m", "longstride", "train", recipe, "--out", out
@@ -147,6 +148,7 @@ def test_each_attempt_gets_an_empty_store_whatever_the_restart_counts(environmen
         assert [store.add("seen", 1) for store in stores] == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_torchrun_resumes_after_one_of_two_nodes_is_replaced(tmp_path):
     recipe = write_recipe(tmp_path / "recipe.toml", TROUBLED | {"timeout_seconds": 200})
     port, out = free_port(), tmp_path / "out"

@@ -31,6 +31,7 @@ def test_the_last_line_is_flags_with_which_a_32_times_larger_batch_learns(longst
     assert result(tmp_path / "run")["accuracy"] > 0.95
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_advice_of_one(longstride, tmp_path):
     longstride("advise", "digits", *SMALL, "--set", "micro_batch_size=8", "--out", "one")
     command(

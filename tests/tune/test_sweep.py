@@ -179,6 +179,7 @@ def test_a_users_text_is_no_formula_no_mathematics_and_no_command_to_the_termina
     assert [row["description"] for row in summary(tmp_path / "out")["rows"]][::2] == ["=1+1", "\x1b[2J"]
 
 
+@pytest.mark.slow
 def test_two_jobs_that_are_stopped_and_run_again_equal_one_unbroken_job(longstride, recipe, tmp_path):
     arguments = "sweep", recipe, "--over", "optimizer.lr=0.1,0.2,0.3", "--set", "epochs=60"
     process = start("-m", "longstride", *arguments, "--jobs", "2", "--out", tmp_path / "broken")

@@ -39,6 +39,8 @@ def load_weights(model: nn.Module, path: Path) -> str:
             weights = shards.read(path, saved, part, into=into)
     try:
         fitted, note = _with_own_head(weights, model)
+        if "shards" in saved and (problem := misfit(fitted, model)):
+            raise TrainingError(f"The weights in {path} do not fit the model: {problem}.")
         model.load_state_dict(fitted)
     except (RuntimeError, TypeError, AttributeError) as error:
         detail = " ".join(str(error).split())[:600]
