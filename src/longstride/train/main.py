@@ -25,7 +25,7 @@ from longstride.train.graphs import cuda
 from longstride.train.loop import fit, reached_target
 from longstride.train.recipe.keys import Recipe
 from longstride.train.report.reporter import Reporter, announce, format_scores, json_safe, say
-from longstride.train.run import MODELS_OWN, Run, prepare
+from longstride.train.run import Run, prepare
 from longstride.train.storage import write_tensors, write_text
 
 
@@ -71,11 +71,7 @@ def train(
         if cluster.device.type == "cuda":
             torch.backends.cudnn.benchmark = True
         saved = read_latest(folder, recipe, cluster, origin)
-        # A resumed run goes on with the normalisation that it began with.
-        normalization = MODELS_OWN if saved is None else saved.state.get("normalization")
-        run = prepare(
-            recipe, cluster, resuming=saved is not None, normalization=normalization, scratch=folder
-        )
+        run = prepare(recipe, cluster, saved is not None, saved and saved.state, scratch=folder)
         progress = Progress() if saved is None else (branch if saved.is_origin else restore)(run, saved)
         saver = Saver(run, folder)
         announce(run, folder, saver.note)

@@ -1,6 +1,6 @@
 """Everything that a recipe describes, built and checked before the first update."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from torch import nn
 from longstride import NoiseScale
 from longstride.train import plugins
 from longstride.train.assembly import assemble
-from longstride.train.data import Data, fingerprint, load_data
+from longstride.train.data import Data
 from longstride.train.data.batches import MicroBatch, Splitter, training_pieces
 from longstride.train.data.fetching import Fetcher
 from longstride.train.data.loader import Loader
@@ -23,18 +23,14 @@ from longstride.train.errors import TrainingError
 from longstride.train.graphs.replayer import Replayer
 from longstride.train.graphs.safety import wants_graphs
 from longstride.train.optimizer import build_optimizer
-from longstride.train.pretrained import normalization_of
 from longstride.train.recipe.file import differences
 from longstride.train.recipe.keys import Recipe
 from longstride.train.recipe.schedule import Rates, build_schedule
 from longstride.train.recipe.units import Timeline
+from longstride.train.recipe_data import data_for, describe_data
 from longstride.train.tally import LossTally
 from longstride.train.task import Task
 from longstride.train.updater import Updater
-
-MODELS_OWN: Any = object()
-# How many of a folder's images are read to tell whether a resumed run has the data that it began with.
-_IMAGES_COMPARED = 64
 
 
 @dataclass(frozen=True)
@@ -42,8 +38,8 @@ class Run:
     recipe: Recipe
     cluster: Cluster
     data: Data
-    data_fingerprint: str
-    """Rank 0's."""
+    data_description: dict[str, Any]
+    """What a checkpoint records about rank 0's data."""
     timeline: Timeline
     splitter: Splitter
     loader: Loader
@@ -99,7 +95,7 @@ def prepare(
     recipe: Recipe,
     cluster: Cluster,
     resuming: bool,
-    normalization: Any = MODELS_OWN,
+    saved: Mapping[str, Any] | None = None,
     scratch: Path | None = None,
 ) -> Run:
     """Every rank calls this.
@@ -108,15 +104,12 @@ def prepare(
         recipe: What to build.
         cluster: Where.
         resuming: Whether a checkpoint will be loaded into the result.
-        normalization: For images where the recipe gives none: a mean and a std, or None for the data set's.
+        saved: That checkpoint. The run keeps the choices that it began with.
         scratch: Where rank 0 may page a large model out while it builds it.
     """
     with cluster.together():
-        if normalization is MODELS_OWN:
-            data = load_data(recipe.data, lambda: normalization_of(recipe.model))
-        else:
-            data = load_data(recipe.data, lambda: normalization)
-        data_fingerprint = fingerprint(data, _IMAGES_COMPARED) if cluster.is_main else ""
+        data = data_for(recipe, saved)
+        data_description = describe_data(data) if cluster.is_main else {}
         timeline = recipe.timeline(lambda: len(data.train))
         schedule = build_schedule(recipe, timeline)
         splitter = _build_splitter(recipe, cluster)
@@ -139,7 +132,7 @@ def prepare(
         recipe=recipe,
         cluster=cluster,
         data=data,
-        data_fingerprint=cluster.broadcast(data_fingerprint),
+        data_description=cluster.broadcast(data_description),
         timeline=timeline,
         splitter=splitter,
         loader=Loader(

@@ -20,7 +20,7 @@ from longstride.train.folder import claim_folder, remove_outdated
 from longstride.train.main import train
 from longstride.train.recipe.file import differences, load_recipe
 from longstride.train.report.reporter import json_safe, say
-from longstride.train.run import MODELS_OWN, prepare
+from longstride.train.run import prepare
 from longstride.train.storage import write_text, writing
 from longstride.tune import inputs
 from longstride.tune.grid import Trial
@@ -89,9 +89,9 @@ def score_on_test_set(trial: Trial, folder: Path) -> dict[str, float | None]:
             update=changes | {"eval_train": False, "best_metric": None, "cuda_graphs": False}
         )
         # Release 0.1.0, which kept no record of the inputs, normalised images alike for every model.
-        normalization = MODELS_OWN if path.with_name(_INPUTS).exists() else None
+        saved = None if path.with_name(_INPUTS).exists() else {"normalization": None}
         with join(recipe) as cluster:
-            scores = evaluate(prepare(recipe, cluster, resuming=False, normalization=normalization))
+            scores = evaluate(prepare(recipe, cluster, resuming=False, saved=saved))
         write_text(path, json.dumps(json_safe(scores)) + "\n")
     return _read_json(path)
 

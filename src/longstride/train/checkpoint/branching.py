@@ -7,7 +7,7 @@ from typing import Any
 
 from longstride.optim.depth import DEPTH
 from longstride.train.checkpoint.files import Progress, Saved
-from longstride.train.checkpoint.restoring import restore
+from longstride.train.checkpoint.restoring import other_data, restore
 from longstride.train.errors import TrainingError
 from longstride.train.optimizer import class_of, is_ours
 from longstride.train.recipe.file import validate
@@ -32,11 +32,7 @@ def branch(run: Run, saved: Saved) -> Progress:
             f"{saved.path} is from update {step:,}, and this run would end at {run.last_step:,}. Its length counts "
             "from the first run's start: raise steps or epochs, and any max_steps."
         )
-    is_same_data = (state["train_examples"], state.get("data_fingerprint", run.data_fingerprint)) == (
-        len(run.data.train),
-        run.data_fingerprint,
-    )
-    if is_same_data:
+    if other_data(run, saved) is None:
         _check_same_place(before, run, step)
     elif run.cluster.is_main:
         warnings.warn(
@@ -51,10 +47,7 @@ def branch(run: Run, saved: Saved) -> Progress:
             f"""--set 'schedule={{name="wsd", decay={run.timeline.total - step}}}'"""
         )
 
-    changes: dict[str, Any] = {
-        "train_examples": len(run.data.train),
-        "data_fingerprint": run.data_fingerprint,
-    }
+    changes: dict[str, Any] = {}
     if state["optimizer"]:  # In format 1, only rank 0 has it.
         groups = _with_new_options(state["optimizer"]["param_groups"], run)
         changes["optimizer"] = state["optimizer"] | {"param_groups": groups}

@@ -1,6 +1,5 @@
 """Loading a checkpoint into a run."""
 
-import warnings
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -15,16 +14,17 @@ from longstride.train.checkpoint.files import Progress, Saved
 from longstride.train.checkpoint.weights import misfit
 from longstride.train.distributed import replicas
 from longstride.train.errors import TrainingError
+from longstride.train.recipe_data import data_difference
 from longstride.train.run import Run
 
 
 def restore(run: Run, saved: Saved) -> Progress:
     state = saved.state
-    if state["train_examples"] != len(run.data.train):
+    if not saved.is_origin and (difference := other_data(run, saved)):
         raise TrainingError(
-            f"{saved.path} was trained on {state['train_examples']:,} examples, but the data now has "
-            f"{len(run.data.train):,}, so their order cannot be continued. Restore the data, or start "
-            "a new run from this file with init_weights. " + " ".join(run.data.notes)
+            f"{saved.path} belongs to other data, so its run cannot be resumed. {difference} Restore the data, or "
+            f"go on over the present data in a new run, with --from {saved.path.parents[1]} and another --out. "
+            + " ".join(run.data.notes)
         )
     with run.cluster.together():
         # The recipe can be unchanged while the code that it names is not.
@@ -47,12 +47,18 @@ def restore(run: Run, saved: Saved) -> Progress:
     run.cluster.keep_pace()
 
     progress = Progress(**state["progress"])
-    is_other_data = state.get("data_fingerprint", run.data_fingerprint) != run.data_fingerprint
-    if is_other_data and run.cluster.is_main:
-        warnings.warn(f"The data is not the same as when {saved.path} was written.", stacklevel=2)
-    if is_other_data or saved.changes.keys() & {"eval_train", "precision"}:
+    if saved.changes.keys() & {"eval_train", "precision", "data.eval_tokens"}:
         progress.scored_at = None  # The saved scores are not those that this run would give.
     return progress
+
+
+def other_data(run: Run, saved: Saved) -> str | None:
+    """Say how the run's data differs from the checkpoint's, or return None. Every rank calls this."""
+    difference = None
+    with run.cluster.together():
+        if run.cluster.is_main:
+            difference = data_difference(saved.state, run.data, run.data_description)
+    return run.cluster.broadcast(difference)
 
 
 def _load_from_rank_0(run: Run, average: nn.Module | None, state: dict[str, Any]) -> None:

@@ -106,9 +106,7 @@ def _state(run: Run, progress: Progress, gathered: bool) -> dict[str, Any]:
     return {
         "recipe": run.recipe.model_dump(),
         "progress": asdict(progress),
-        "train_examples": len(run.data.train),
-        "data_fingerprint": run.data_fingerprint,
-        "normalization": run.data.normalization and [list(part) for part in run.data.normalization],
+        **run.data_description,
         "model": dcp.get_model_state_dict(run.model, options=options),
         "average": {} if run.average is None else dcp.get_model_state_dict(run.average, options=options),
         "optimizer": dcp.get_optimizer_state_dict(run.model, run.optimizer, options=options),
