@@ -9,6 +9,7 @@ import torch
 import longstride as ls
 from longstride.rule.options import Option
 from tests.fixtures.pickles import make
+from tests.support import params_of
 
 every_release = pytest.mark.parametrize("path", sorted(make.FOLDER.glob("*.pt")), ids=lambda path: path.stem)
 pytestmark = pytest.mark.filterwarnings("ignore:.*as in the original")
@@ -40,6 +41,17 @@ def test_configs_and_states_go_on_as_they_did_then(path):
     for name, state in record["states"].items():
         fresh[name].load_state_dict(state)
         assert fresh[name].state_dict().items() >= state.items()
+
+
+def test_optimizer_states_go_on_as_they_did_then():
+    record = torch.load(make.FOLDER / "0.2.0.pt")
+    fresh = dict(make.optimizers())
+    for name, state in record["optimizer_states"].items():
+        weights = params_of(pickle.loads(record["objects"][name]))
+        for param, weight in zip(params_of(fresh[name]), weights, strict=True):
+            param.data.copy_(weight)
+        fresh[name].load_state_dict(state)
+        assert_goes_on(fresh[name], record["expected"][name], name)
 
 
 @every_release
