@@ -1,6 +1,7 @@
 """What a run on tokens needs beyond any other: means over tokens, and a model that suits the objective."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,10 +9,9 @@ from torch import Tensor, nn
 from longstride.train.data import Data
 from longstride.train.errors import TrainingError
 from longstride.train.recipe.keys import Recipe
-from longstride.train.task import Task
 
 
-def choose_average(recipe: Recipe, task: Task, data: Data, targets: object) -> None:
+def choose_average(recipe: Recipe, task: Any, data: Data, targets: object) -> None:
     """In our own next-token data every target counts, so there the mean over examples is that over tokens."""
     is_packed, loss = data.sequence_length is not None, recipe.loss
     if recipe.average_over == "tokens" and not is_packed:
@@ -40,8 +40,7 @@ def check_suits_text(recipe: Recipe, model: nn.Module, tokens: Tensor, data: Dat
             "Set data.tokenizer to the model's own.",
             stacklevel=2,
         )
-    task = Task(model, {}, tokens.device, "float32").eval()
-    outputs = task.predict(tokens)
+    outputs = _predict(model, tokens)
     if not isinstance(outputs, Tensor) or outputs.shape[:2] != tokens.shape or tokens.shape[1] < 2:
         return
     if predicts_next and outputs.ndim == 3 and 1 < outputs.shape[2] < vocab_size:
@@ -49,7 +48,7 @@ def check_suits_text(recipe: Recipe, model: nn.Module, tokens: Tensor, data: Dat
             f"The model has a vocabulary of {outputs.shape[2]:,} tokens, but the data's has {vocab_size:,}."
         )
 
-    onwards, backwards = _influences(task, tokens, outputs, vocab_size)
+    onwards, backwards = _influences(model, tokens, outputs, vocab_size)
     if predicts_next and backwards > 0.02 * onwards:
         message = (
             f"{recipe.model.name} sees the tokens after each position, so it would copy the next token and not "
@@ -69,12 +68,23 @@ def check_suits_text(recipe: Recipe, model: nn.Module, tokens: Tensor, data: Dat
     warnings.warn(message, stacklevel=2)
 
 
-def _influences(task: Task, tokens: Tensor, outputs: Tensor, vocab_size: int) -> list[float]:
+def _influences(model: nn.Module, tokens: Tensor, outputs: Tensor, vocab_size: int) -> list[float]:
     """How much the first half of a sequence affects the outputs of the second, and the other way round."""
     halves = slice(None, tokens.shape[1] // 2), slice(tokens.shape[1] // 2, None)
     influences = []
     for changed, watched in (halves, halves[::-1]):
         others = tokens.clone()
         others[:, changed] = (others[:, changed] + 1) % vocab_size
-        influences.append((task.predict(others) - outputs)[:, watched].abs().max().item())
+        influences.append((_predict(model, others) - outputs)[:, watched].abs().max().item())
     return influences
+
+
+def _predict(model: nn.Module, tokens: Tensor) -> Any:
+    """Call the model in evaluation mode, and leave each of its modules in the mode that it had."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        outputs = model.eval()(tokens)
+    finally:
+        for module, is_training in modes.items():
+            module.training = is_training
+    return getattr(outputs, "logits", outputs)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from longstride.train import data as data_sets
 from longstride.train.data import Data, fingerprint, load_data
 from longstride.train.pretrained import normalization_of
 from longstride.train.recipe.keys import Recipe
@@ -16,6 +17,11 @@ def data_for(recipe: Recipe, saved: Mapping[str, Any] | None = None) -> Data:
     if saved is None:
         return load_data(recipe.data, lambda: normalization_of(recipe.model))
     return load_data(recipe.data, lambda: saved.get("normalization"))
+
+
+def count_examples(recipe: Recipe) -> int:
+    """Count the training examples that a new run of this recipe would have."""
+    return data_sets.count_examples(recipe.data)
 
 
 def describe_data(data: Data) -> dict[str, Any]:
