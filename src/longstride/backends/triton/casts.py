@@ -1,4 +1,7 @@
-"""Takes a stack of matrices to another dtype. Torch's own kernels for mixed dtypes move one element at a time."""
+"""Measures a stack of matrices, and takes it to another dtype.
+
+Torch's own kernels for mixed dtypes move one element at a time.
+"""
 
 from functools import lru_cache
 from typing import Any
@@ -12,6 +15,24 @@ from longstride.backends.protocol import plain_cast
 from longstride.backends.triton.kernels import Launch, binary_key
 
 _BLOCK = 4096
+_FAR = tl.constexpr(2.0**64)
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def measure(
+    source: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    blocks: tl.tensor,
+    source_stride: tl.tensor,
+    block: tl.constexpr,
+) -> None:
+    """One program for each block of each matrix. No square of a float32 overflows or underflows in float64."""
+    matrix = (tl.program_id(0) // blocks).to(tl.int64)
+    index = (tl.program_id(0) % blocks).to(tl.int64) * block + tl.arange(0, block)
+    values = tl.load(source + matrix * source_stride + index, mask=index < size, other=0.0).to(tl.float32)
+    wide = values.to(tl.float64)
+    tl.store(out + tl.program_id(0), tl.sqrt(tl.sum(wide * wide)))
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -31,7 +52,10 @@ def convert(
     index = (tl.program_id(0) % blocks).to(tl.int64) * block + tl.arange(0, block)
     values = tl.load(source + matrix * source_stride + index, mask=index < size, other=0.0).to(tl.float32)
     if divides:
-        values = tl.div_rn(values, tl.load(divisors + matrix))
+        # A divisor may lie outside float32's range. A power of two brings it inside, and rounds nothing.
+        divisor = tl.load(divisors + matrix).to(tl.float64)
+        shift = tl.where(divisor > _FAR, 1.0 / _FAR, tl.where(divisor < 1.0 / _FAR, _FAR, 1.0))
+        values = tl.div_rn(values * shift.to(tl.float32), (divisor * shift.to(tl.float64)).to(tl.float32))
     tl.store(out + matrix * out_stride + index, values.to(out.dtype.element_ty), mask=index < size)
 
 
@@ -43,6 +67,22 @@ def cast(source: Tensor, out: Tensor, divisors: Tensor | None = None) -> None:
     count, rows, columns = source.shape
     strides = source.stride(0), out.stride(0)
     return _launch(binary_key(tensors), count, rows * columns, strides, divisors is not None)(*tensors)
+
+
+def norms(source: Tensor) -> Tensor:
+    """See `MatrixKernels`."""
+    count, rows, columns = source.shape
+    of_blocks = source.new_empty((count, 1, triton.cdiv(rows * columns, _BLOCK)), dtype=torch.float64)
+    _measuring_launch(binary_key((source, of_blocks)), count, rows * columns, source.stride(0))(
+        source, of_blocks
+    )
+    return torch.linalg.vector_norm(of_blocks, dim=2, keepdim=True)
+
+
+@lru_cache(maxsize=1024)
+def _measuring_launch(key: tuple[Any, ...], count: int, size: int, stride: int) -> Launch:
+    blocks = triton.cdiv(size, _BLOCK)
+    return Launch(measure, count * blocks, size, blocks, stride, _BLOCK, device_index=key[0])
 
 
 @lru_cache(maxsize=1024)
