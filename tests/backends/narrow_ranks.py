@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext
+from itertools import permutations, product
 from pathlib import Path
 
 import pytest
@@ -25,8 +26,8 @@ from tests.support import assert_near, assert_same, build, tensors
 SHAPES = ((6, 1024), (1601, 20), (1, 4100), (64, 64))
 
 
-def started(name, placement=None, shapes=SHAPES, state_dtype="int8"):
-    values = [each.detach().to(DEVICE) for each in tensors(shapes)]
+def started(name, placement=None, shapes=SHAPES, state_dtype="int8", dtype=torch.float32):
+    values = [each.detach().to(DEVICE, dtype) for each in tensors(shapes)]
     if placement is not None:
         mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
         values = [distribute_tensor(each, mesh, [placement], src_data_rank=None) for each in values]
@@ -40,7 +41,7 @@ def trained(model, optimizer, steps):
         for param, grad in zip(
             list(model)[:-1], tensors([each.shape for each in model], seed=step + 1), strict=False
         ):
-            grad = grad.detach().to(DEVICE)
+            grad = grad.detach().to(DEVICE, param.dtype)
             if isinstance(param, DTensor):
                 grad = distribute_tensor(grad, param.device_mesh, param.placements, src_data_rank=None)
             param.grad = grad
@@ -96,6 +97,33 @@ def a_broadcast_that_leaves_out_another_dtypes_entries_is_refused():
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True, strict=False)
         with pytest.raises(ValueError, match="only a part of it") if dist.get_rank() else nullcontext():
             set_optimizer_state_dict(*target, saved, options=options)
+
+
+def state_of_every_dtype_is_gathered_and_broadcast():
+    kinds = [(torch.bfloat16, "int8"), (torch.float16, "bfloat16"), (torch.float64, "float32")]
+    for (dtype, state_dtype), placement in product(kinds, (Shard(0), None)):
+        source, target = (started("AdamW", placement, SHAPES, state_dtype, dtype) for _ in range(2))
+        trained(*source, range(2))
+        saved = state_of(*source, full_state_dict=True, cpu_offload=True)["optimizer"]
+        target[0].load_state_dict(source[0].state_dict())
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True, strict=False)
+        set_optimizer_state_dict(*target, saved, options=options)
+        assert_same(trained(*target, range(2, 6)), trained(*source, range(2, 6)))
+
+
+def a_whole_state_goes_into_shards_of_any_state_dtype():
+    expected = trained(*started("AdamW", state_dtype="float32"), range(4))
+    for saved_dtype, live_dtype in permutations(("float32", "bfloat16", "int8"), 2):
+        source, target = (started("AdamW", Shard(0), SHAPES, each) for each in (saved_dtype, live_dtype))
+        trained(*source, range(2))
+        saved = state_of(*source, full_state_dict=True)["optimizer"]
+        target[0].load_state_dict(source[0].state_dict())
+        set_optimizer_state_dict(*target, saved, options=StateDictOptions(strict=False))
+        assert_near(trained(*target, range(2, 4)), expected, 3e-3)
+        kept = target[1].state[target[0][0]]
+        assert kept["exp_avg_codes" if live_dtype == "int8" else "exp_avg"].dtype == getattr(
+            torch, live_dtype
+        )
 
 
 def saves_8_bits():

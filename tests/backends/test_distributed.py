@@ -37,6 +37,8 @@ CHECKS = {
         "replicas_in_8_bits_stay_bit_identical_whatever_their_threads_and_seeds",
         "columns_in_shards_keep_8_bits_if_they_hold_whole_blocks",
         "a_broadcast_that_leaves_out_another_dtypes_entries_is_refused",
+        "state_of_every_dtype_is_gathered_and_broadcast",
+        "a_whole_state_goes_into_shards_of_any_state_dtype",
         "saves_8_bits",
     ],
     3: [

@@ -9,12 +9,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
+from torch import is_tensor, nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 import longstride as ls
 from longstride.rule import narrow
 from longstride.step import narrow_state
+from longstride.step.state import is_finite
 from tests.support import (
     LATER,
     RECIPES,
@@ -108,6 +109,12 @@ def test_what_is_not_finite_stays_so(bad, state_dtype):
         finite = value_of(optimizer, param, name).isfinite()
         assert not finite[3, 3]
         assert finite[4:].all()
+    broken = {
+        name
+        for name, value in optimizer.state[param].items()
+        if is_tensor(value) and not is_finite(name, value)
+    }
+    assert {name.removesuffix("_scales") for name in broken} == {"exp_avg", "exp_avg_sq"}
 
 
 @every_dtype

@@ -2,9 +2,12 @@
 
 import io
 import math
+import warnings
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 import longstride as ls
 from longstride.rule import codecs
@@ -103,6 +106,21 @@ def test_half_weights_resume_with_the_same_dtypes_and_bits(dtype, backend):
     assert snapshot(resumed) == snapshot(original)
     run(original, 5, first=3), run(resumed, 5, first=3)
     assert snapshot(resumed) == snapshot(original)
+
+
+def test_a_distributed_checkpoint_with_an_int16_remainder_arrives_whole(tmp_path):
+    models = [torch.nn.ParameterList(tensors(dtype=torch.bfloat16)) for _ in range(2)]
+    original, resumed = (build("LAMB", list(model)) for model in models)
+    run(original, 3)
+    saved = get_optimizer_state_dict(models[0], original)
+    for name, param in models[0].named_parameters():
+        assert saved["state"][name]["weight_remainder"].dtype == torch.int32
+        saved["state"][name] = original.state[param]  # As releases up to 0.2.0 saved it.
+    with warnings.catch_warnings(action="ignore"):
+        dcp.save(saved, checkpoint_id=tmp_path)
+        dcp.load(loaded := get_optimizer_state_dict(models[1], resumed), checkpoint_id=tmp_path)
+    set_optimizer_state_dict(models[1], resumed, loaded)
+    assert snapshot(resumed)[1] == snapshot(original)[1]
 
 
 @every_backend

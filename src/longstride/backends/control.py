@@ -125,6 +125,6 @@ def _rate(source: RateSource, row: Tensor, update: Tensor) -> Tensor:
     if source.tensor is None:
         return row[VALUE]
     if source.kind != TABLE:
-        return source.tensor.to(row.dtype).reshape(())
+        return source.tensor.to(row.dtype).reshape(()) * row[VALUE]
     index = (update - source.start).clamp(max=source.last)
     return source.tensor.index_select(0, index[None])[0] * row[VALUE]

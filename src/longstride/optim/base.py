@@ -16,6 +16,7 @@ from longstride.optim import assigned_groups, loading, new_group, options, stats
 from longstride.optim.depth import DEPTH
 from longstride.rule.contract import Group, Options, Rule
 from longstride.rule.options import STATE_DTYPE, switch
+from longstride.step import state as states
 from longstride.step.counts import APPLIED, SKIPPED
 from longstride.step.gather import keys_of
 from longstride.step.narrow_state import ORDER
@@ -168,6 +169,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                 group.update(loading.identity(self._rule, group))
                 group.update(loading.plain_options(self._rule, group))
                 group.pop("backend", None)
+                for index in saved["state"].keys() & group["params"]:
+                    saved["state"][index] = states.for_saving(saved["state"][index])
 
         with self.register_state_dict_post_hook(make_plain, prepend=True):
             return super().state_dict()

@@ -15,6 +15,9 @@ BLOCK = 32
 CODES, SCALES = "_codes", "_scales"
 """The endings of the two columns that hold a value in 8 bits."""
 
+INFINITE_SCALE = 255
+"""The scale of a block that holds an infinity or a NaN."""
+
 STEP_STRIDE = 0x9E3779B9 - 2**32
 """An element's counter is its index, plus its tensor's salt, plus this times the step, all in 32 bits."""
 
@@ -89,7 +92,7 @@ class Blocks:
         magnitude = bits(value) & _MAGNITUDE
         exponent = (at_most(block_max(magnitude), _INFINITY) + _HEADROOM) >> 23
         # An infinite scale keeps a block that is not finite from passing for one that is.
-        exponent = where(exponent > 253, 255, exponent)
+        exponent = where(exponent > 253, INFINITE_SCALE, exponent)
         shifted = from_bits(magnitude) * from_bits((254 - exponent) << 23) + self._offset
         steps = (bits(shifted) - self._offset_bits + (draw << (self._cut - 16))) >> self._cut
         if self.is_signed:

@@ -11,9 +11,13 @@ from longstride.backends import memory
 from longstride.backends.protocol import STEP
 from longstride.rule import codecs
 from longstride.rule.codecs import EXTRA_COLUMNS
-from longstride.rule.narrow import CODES, SCALES
+from longstride.rule.narrow import CODES, INFINITE_SCALE, SCALES
 from longstride.step import narrow_state, shards
 from longstride.step.narrow_state import ORDER
+
+# Neither gloo nor NCCL carries int16. A distributed checkpoint casts by value to the dtype that it is asked for,
+# so the int16 remainders of earlier releases arrive whole in a wider integer, as they would not in a 16-bit float.
+_SAVED_REMAINDER = torch.int32
 
 
 def prepared(
@@ -83,6 +87,20 @@ def prepared(
             else conformed(param, label, name, kept, dtype)
         )
     return state
+
+
+def for_saving(state: dict[str, Any]) -> dict[str, Any]:
+    """A parameter's state in dtypes that can be sent between ranks. `state` is not changed."""
+    if getattr(state.get(codecs.REMAINDER), "dtype", None) != torch.int16:
+        return state
+    return state | {codecs.REMAINDER: state[codecs.REMAINDER].to(_SAVED_REMAINDER)}
+
+
+def is_finite(name: str, value: Tensor) -> Tensor:
+    """Whether the state tensor `name` stands for finite numbers only, in whichever dtype it is stored."""
+    if name.endswith(SCALES) and value.dtype == torch.uint8:
+        return (value != INFINITE_SCALE).all()
+    return value.isfinite().all()
 
 
 def names_in_codes(state: Mapping[Any, Any]) -> list[str]:
@@ -165,7 +183,7 @@ def conformed(
             f"The state {name!r} of {label} has shape {tuple(value.shape)}, "
             f"but the parameter has shape {tuple(param.shape)}."
         )
-    if name == codecs.REMAINDER and value.dtype != dtype:
+    if name == codecs.REMAINDER and value.dtype not in (dtype, _SAVED_REMAINDER):
         raise TypeError(f"The state {name!r} of {label} has been cast to {value.dtype}, which lost its bits.")
     value = shards.distributed_like(value, param, f"The state {name!r} of {label}")
     ours, theirs = shards.local(param), shards.local(value)
