@@ -84,7 +84,7 @@ def take_steps():
     for shape in [(256, 512), (512, 256), (130, 301)]:
         run(ls.Muon(tensors([shape]), backend="triton"), 1)
     direction = torch.ones(2, 64, 64, dtype=torch.bfloat16)  # As it is on a GPU.
-    casts.cast(direction, direction.half(), torch.ones(2, 1, 1))
+    casts.cast(direction, direction.half(), casts.norms(direction))
     casts.cast(direction.half(), direction)
 
     weights, ones = tensors(), torch.ones(3)
@@ -117,6 +117,7 @@ if __name__ == "__main__":
         triton.runtime.driver.set_active(driver_for(capability))
         plan_cache._recent.plans = []
         casts._launch.cache_clear()
+        casts._measuring_launch.cache_clear()
         symmetric._launch.cache_clear()
         take_steps()
     print(json.dumps([describe(*pair) for pair in compiled.values()]))

@@ -206,6 +206,7 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_with_128_bit_accesses_and_no_
     assert done.returncode == 0, done.stderr
     compiled = json.loads(done.stdout)
     names = {"tick", "count_steps", "add_up", "grad_squares", "before", "after", "triangle", "convert"}
+    names.add("measure")
     assert {(kernel["name"], kernel["capability"]) for kernel in compiled} == {
         (n, c) for n in names for c in (80, 90)
     }
@@ -279,8 +280,9 @@ def test_auto_warns_once_and_gets_the_right_values_past_a_bad_kernel(
         {},
         {"product": lambda left, right, *_: left @ right},
         {"cast": lambda source, out, *_: out.copy_(source)},
+        {"norms": lambda source: source.double().sum((1, 2), keepdim=True)},
     ],
-    ids=["sound", "product", "cast"],
+    ids=["sound", "product", "cast", "norms"],
 )
 def test_auto_takes_the_matrix_kernels_only_if_they_are_sound(
     faulty, auto_means_triton, monkeypatch, recwarn

@@ -56,10 +56,13 @@ class MatrixKernels(NamedTuple):
 
     Attributes:
         cast: `(source, out, divisors=None)` copies a stack of contiguous matrices, each over its divisor.
+        norms: From a stack of contiguous float32 or bfloat16 matrices to their norms, in float64 and with the
+            shape (count, 1, 1). None if the back end has no such kernel.
     """
 
     product: SymmetricProduct = plain_product
     cast: Callable[..., None] = plain_cast
+    norms: Callable[[Tensor], Tensor] | None = None
 
 
 class Entry(NamedTuple):

@@ -6,7 +6,7 @@ functions of `maths.py`, and may ask which names `state` holds, but it chooses b
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
@@ -42,6 +42,8 @@ class Rule:
     Attributes:
         name: What messages and saved states call the optimizer.
         options: All that a group may set, apart from its rate.
+        optional: Options that a group holds only where they are set. A distributed checkpoint cannot be loaded
+            into groups that have more keys than the saved groups had.
         dialects: For each dialect, the options in which it differs from the defaults.
         check: Raises if options that are each valid do not go together.
         coefficients: A group's options, as numbers and switches.
@@ -58,6 +60,7 @@ class Rule:
 
     name: str
     options: Mapping[str, Option]
+    optional: Mapping[str, Option] = field(default_factory=dict)
     dialects: Mapping[str, Options]
     check: Callable[[Options], None] = lambda options: None
     coefficients: Callable[[Options], Coefficients]
@@ -72,7 +75,8 @@ class Rule:
     @cached_property
     def values_of(self) -> Callable[[Options], Any]:
         """From a group to a tuple of its options, unchecked."""
-        return itemgetter(*self.options)
+        required, optional = itemgetter(*self.options), tuple(self.optional)
+        return (lambda group: (*required(group), *map(group.get, optional))) if optional else required
 
     def defaults(self, dialect: str) -> dict[str, Any]:
         """Every option's value in a dialect. A rule that lacks the dialect takes its first."""
@@ -84,6 +88,8 @@ class Rule:
         if missing := self.options.keys() - group.keys():
             raise ValueError(f"The option {min(missing)!r} has been removed from a parameter group.")
         plain = {name: option.checked(name, group[name]) for name, option in self.options.items()}
+        for name, option in self.optional.items():
+            plain[name] = option.checked(name, group.get(name, option.default))
         self.check(plain | {STATE_DTYPE: state_dtype(STATE_DTYPE, group.get(STATE_DTYPE, "float32"))})
         return plain
 

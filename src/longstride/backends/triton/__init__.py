@@ -46,7 +46,7 @@ class FusedControl(Control):
 class FusedBucket(Bucket):
     backend = "triton"
     control = FusedControl
-    matrix_kernels: ClassVar[MatrixKernels] = MatrixKernels(symmetric.product, casts.cast)
+    matrix_kernels: ClassVar[MatrixKernels] = MatrixKernels(symmetric.product, casts.cast, casts.norms)
 
     @staticmethod
     def obstacle(device: torch.device, dtypes: Sequence[torch.dtype]) -> str | None:

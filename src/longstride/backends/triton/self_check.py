@@ -51,11 +51,12 @@ def matrix_fault(fused: MatrixKernels, device: torch.device) -> str | None:
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         source = torch.from_numpy(np.random.default_rng(0).normal(0, 1, (2, 144, 208))).to(device, dtype)
         wide, back = torch.empty_like(source, dtype=torch.float16), torch.empty_like(source)
-        kernels.cast(source, wide, to_device(np.array([[[17]], [[19]]]), device).float())
+        kernels.cast(source, wide, to_device(np.array([[[17.0]], [[19.0]]]), device))
         kernels.cast(wide, back)
         tall, gram = wide.mT.contiguous().mT, plain_product(wide, wide.mT)
         operands = [(wide, wide.mT), (tall, tall.mT), (gram, gram, gram, 0.5, -0.25)]
-        return [wide, back, *(kernels.product(*each) for each in operands)]
+        norms = kernels.norms(source) if kernels.norms else source.double().norm(dim=(1, 2), keepdim=True)
+        return [wide, back, norms, *(kernels.product(*each) for each in operands)]
 
     with _waiting_allowed(device), torch.autocast(device.type, enabled=False):
         # Twice, since only a kernel's first launch goes through Triton.
