@@ -1,7 +1,6 @@
 """Loading a checkpoint into a run."""
 
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -9,11 +8,13 @@ from torch.distributed.checkpoint import state_dict as dcp
 from torch.nn.parallel import DistributedDataParallel
 
 from longstride.optim.groups import regrouped
+from longstride.step.state import for_saving
 from longstride.train.checkpoint import shards
 from longstride.train.checkpoint.files import Progress, Saved
 from longstride.train.checkpoint.weights import misfit
 from longstride.train.distributed import replicas
 from longstride.train.errors import TrainingError
+from longstride.train.optimizer import is_ours
 from longstride.train.recipe_data import data_difference
 from longstride.train.run import Run
 
@@ -76,17 +77,20 @@ def _load_from_rank_0(run: Run, average: nn.Module | None, state: dict[str, Any]
         if not run.cluster.broadcast(any(getattr(value, "ndim", 0) for value in values)):
             # torch refuses to scatter a state that holds only counts, as that of SGD without momentum does.
             saved, options = run.cluster.broadcast(saved), dcp.StateDictOptions(strict=False)
-        elif options.broadcast_from_rank0 and _has_other_entries(run, saved):
-            # torch would give those to rank 0 alone.
-            saved, options = run.cluster.broadcast(saved), replace(options, broadcast_from_rank0=False)
+        elif _has_other_entries(run, saved):
+            # torch would give those to rank 0 alone, and fails on any that is not a tensor. Our optimizers
+            # shard a whole state themselves.
+            saved = run.cluster.broadcast(saved)
+            options = dcp.StateDictOptions(full_state_dict=not is_ours(run.recipe.optimizer), strict=False)
         dcp.set_optimizer_state_dict(run.model, run.optimizer, saved, options=options)
 
 
 def _has_other_entries(run: Run, saved: dict[str, Any]) -> bool:
-    """Whether rank 0's `saved` has state under names that the optimizer, with its present options, has not."""
-    live: Any = dcp.get_optimizer_state_dict(run.model, run.optimizer)["state"]
-    entries = saved.get("state", {}).items()
-    return run.cluster.broadcast(any(entry.keys() - live.get(name, {}).keys() for name, entry in entries))
+    """Whether rank 0's `saved` has keys, in its state or its groups, that the optimizer does not have now."""
+    live: Any = dcp.get_optimizer_state_dict(run.model, run.optimizer)
+    pairs = [(entry, live["state"].get(name, {})) for name, entry in saved.get("state", {}).items()]
+    pairs += zip(saved.get("param_groups", ()), live["param_groups"], strict=False)
+    return run.cluster.broadcast(any(theirs.keys() - ours.keys() for theirs, ours in pairs))
 
 
 def _load_shards(run: Run, average: nn.Module | None, saved: Saved) -> None:
@@ -115,7 +119,9 @@ def _completed(run: Run, saved: dict[str, Any]) -> dict[str, Any]:
     groups = list(regrouped(saved["param_groups"], run.optimizer.param_groups))
     # torch 2.9 wants an entry even for a parameter that has never had a gradient.
     empty: dict[str, Any] = {name: {} for group in groups for name in group["params"]}
-    return {"param_groups": groups, "state": empty | saved["state"]}
+    # Releases up to 0.2.0 saved a remainder in int16, which cannot be broadcast.
+    state = {name: for_saving(entry) for name, entry in saved["state"].items()}
+    return {"param_groups": groups, "state": empty | state}
 
 
 def _settle_buckets(run: Run) -> None:

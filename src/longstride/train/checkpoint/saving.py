@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import state_dict as dcp
 
 from longstride import _torch
+from longstride.step import state as states
 from longstride.train.average import STATISTICS
 from longstride.train.checkpoint import files, shards
 from longstride.train.checkpoint.files import Progress
@@ -124,8 +125,9 @@ def _check_finite(run: Run, step: int) -> None:
     named = dict([*replicas.live_tensors(run, buffers=False), *statistics])
     by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
     for name, tensor in zip(named, _torch.local_shards(list(named.values())), strict=True):
-        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
-            by_device.setdefault(tensor.device, {})[name] = tensor.isfinite().all()
+        if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
+            key = name.partition(" of ")[0]  # State in 8 bits is told by the ending of its key.
+            by_device.setdefault(tensor.device, {})[name] = states.is_finite(key, tensor)
     broken = [
         name
         for flags in by_device.values()

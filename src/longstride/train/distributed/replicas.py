@@ -85,6 +85,8 @@ def _checksums(tensors: Iterator[tuple[str, Any]]) -> Checksums:
     checksums = {}
     for name, tensor in tensors:
         if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
+            # int16 cannot be gathered, and a checkpoint holds it as int32.
+            tensor = tensor.int() if tensor.dtype == torch.int16 else tensor
             whole = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu()
             checksums[name, tensor.dtype] = zlib.crc32(
                 whole.contiguous().view(-1).view(torch.uint8).numpy().data
