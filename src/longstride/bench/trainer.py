@@ -25,7 +25,7 @@ from longstride import schedules
 from longstride.bench import targets
 from longstride.bench.rows import Row, compared
 from longstride.bench.timing import Runner, Timing, interleave
-from longstride.train.data import Data, load_data
+from longstride.train.data import Data
 from longstride.train.data.batches import Splitter
 from longstride.train.data.byte_images import ByteImages
 from longstride.train.data.fetching import Fetcher
@@ -36,6 +36,7 @@ from longstride.train.models import build_model
 from longstride.train.optimizer import build_optimizer
 from longstride.train.recipe.file import load_recipe, validate
 from longstride.train.recipe.keys import Recipe
+from longstride.train.recipe_data import data_for
 
 
 class Job(NamedTuple):
@@ -124,7 +125,7 @@ def _pace_of_loop(update: Callable[[], None], recipe: Recipe, device: torch.devi
 
 def _bare_update(recipe: Recipe, device: torch.device) -> Callable[[], None]:
     """With the same model and optimizer. The data is on the device, and every draw is made there."""
-    data = load_data(recipe.data)
+    data = data_for(recipe)
     assert isinstance(data.train, ByteImages)
     examples = data.train.with_tensors(*(tensor.to(device) for tensor in data.train.tensors))
     ready = None if examples.augment else (examples.images / 255 - examples.mean) / examples.std

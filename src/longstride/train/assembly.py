@@ -11,13 +11,13 @@ from torch import nn
 from longstride import _torch
 from longstride.train import objective
 from longstride.train.blocks import checkpoint_activations
-from longstride.train.checkpoint.weights import load_weights
 from longstride.train.data import Data
 from longstride.train.data.batches import MicroBatch, map_tensors
 from longstride.train.data.mixing import Mixer
 from longstride.train.distributed import large_models, parallel
 from longstride.train.distributed.batch_norm import synchronize_batch_norm
 from longstride.train.distributed.cluster import Cluster
+from longstride.train.initial_weights import initialize_weights
 from longstride.train.language import check_suits_text, choose_average
 from longstride.train.models import build_model
 from longstride.train.recipe.keys import Recipe
@@ -64,8 +64,8 @@ def assemble(
         return mixer
 
     def initialize() -> None:
-        if recipe.init_weights is not None and not resuming:
-            notes.append(load_weights(task.model, Path(recipe.init_weights).expanduser()))
+        if not resuming:
+            notes.extend(initialize_weights(recipe, task.model, data))
 
     with cluster.together():
         loss = objective.build_loss(recipe.loss)

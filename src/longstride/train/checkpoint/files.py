@@ -34,6 +34,7 @@ MAY_CHANGE = {
         "sharded_checkpoints",
         "log",
         "data.cache",
+        "data.encoding",
         "data.eval_tokens",
         "optimizer.state_dtype",
     ),

@@ -150,6 +150,18 @@ class DataTable(Table):
     path: str | None = None
     validation: Annotated[int | str, BeforeValidator(_share)] | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_out_auto(cls, table: Any) -> Any:
+        """Writing the default of a text data set gives the same recipe as leaving the key out."""
+        if not isinstance(table, dict) or ":" in str(table.get("name")):
+            return table
+        return {
+            key: value
+            for key, value in table.items()
+            if key not in ("objective", "tokenizer") or _fold(value) not in ("auto", "none", None)
+        }
+
 
 class OptimizerTable(Table):
     lr: Annotated[Real, Field(ge=0)] | None = None

@@ -11,10 +11,10 @@ import plotext
 
 from longstride import schedules
 from longstride._messages import printable
-from longstride.train.data import count_examples
 from longstride.train.errors import TrainingError
 from longstride.train.recipe.keys import Recipe
 from longstride.train.recipe.schedule import Rates, build_schedule, describe_scaling
+from longstride.train.recipe_data import count_examples
 from longstride.train.storage import write_atomically
 
 _MOST_POINTS = 20_000
@@ -30,7 +30,7 @@ class Preview:
 
 
 def preview(label: str, recipe: Recipe) -> Preview:
-    examples = cache(lambda: count_examples(recipe.data))
+    examples = cache(lambda: count_examples(recipe))
     timeline = recipe.timeline(examples)
     schedule = build_schedule(recipe, timeline)
     heading = f"{label}: {timeline.total:,} updates at {timeline.describe_batch()}"
