@@ -9,12 +9,12 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from longstride.train.data import count_examples
 from longstride.train.errors import TrainingError
 from longstride.train.optimizer import check_optimizer
 from longstride.train.recipe.keys import Recipe
 from longstride.train.recipe.schedule import build_schedule
 from longstride.train.recipe.units import NUMBER
+from longstride.train.recipe_data import count_examples
 
 Loader = Callable[[str, Sequence[str]], Recipe]
 """From a recipe's name or path and some overrides to the recipe."""
@@ -95,6 +95,16 @@ def with_validation(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"data": recipe.data.model_copy(update={"validation": "10%"})})
 
 
+def is_tokenized(recipe: Recipe) -> bool:
+    """Whether the data is text, whose tokens and objective may be the model's own."""
+    return recipe.data.name in ("text", "python-source", "python_source")
+
+
+def data_key(recipe: Recipe) -> str:
+    """Equal for recipes that have the same examples."""
+    return repr((recipe.data, recipe.model, recipe.init_weights) if is_tokenized(recipe) else recipe.data)
+
+
 def value_of(recipe: Recipe, key: str) -> Any:
     table: Any = recipe.model_dump()
     for part in key.split("."):
@@ -146,7 +156,7 @@ def _check(trials: Sequence[Trial]) -> None:
         first = by_recipe.setdefault((trial.source, recipe.model_dump_json()), trial)
         if first is not trial:
             raise TrainingError(f"{first.label} and {trial.label} are the same run. Leave one out.")
-        counter = counters.setdefault(repr(recipe.data), cache(partial(count_examples, recipe.data)))
+        counter = counters.setdefault(data_key(recipe), cache(partial(count_examples, recipe)))
         try:
             timeline = recipe.timeline(counter)
             check_optimizer(recipe.optimizer, build_schedule(recipe, timeline))

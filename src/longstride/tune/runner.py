@@ -22,8 +22,8 @@ from longstride.train.recipe.file import differences, load_recipe
 from longstride.train.report.reporter import json_safe, say
 from longstride.train.run import prepare
 from longstride.train.storage import write_text, writing
-from longstride.tune import inputs
 from longstride.tune.grid import Trial
+from longstride.tune.inputs import Inputs
 
 Outcome = dict[str, Any]
 """What `result.json` holds, or `{"diverged": reason}`."""
@@ -52,16 +52,24 @@ def study_folder(out: Path | None, name: str) -> Iterator[Path]:
             raise Interrupted(message, error.signal_number) from None
 
 
-def run_trials(trials: Sequence[Trial], folder: Path, jobs: int) -> list[Outcome]:
+def former_defaults(folder: Path | None) -> dict[str, str]:
+    """The defaults of the release that began the sweep in `folder`, where today's defaults differ.
+
+    All runs of a sweep must have one objective, or their losses could not be compared.
+    """
+    records = [] if folder is None else [path.with_name(_INPUTS) for path in folder.glob("*/resolved.toml")]
+    is_older = any(not path.exists() or "format_version" not in _read_json(path) for path in records)
+    return {"average_over": "examples"} if is_older else {}
+
+
+def run_trials(trials: Sequence[Trial], folder: Path, jobs: int, inputs: Inputs) -> list[Outcome]:
     """Run those that have not finished, and return the outcomes of all."""
-    known = inputs.Inputs()
-    described = {trial.folder: known.of(trial.recipe) for trial in trials}
+    described = {trial.folder: inputs.of(trial.recipe) for trial in trials}
     for trial in trials:
-        _check_same_recipe(trial, folder / trial.folder)
-    records = {name: folder / name / _INPUTS for name in described if _has_begun(folder / name)}
-    inputs.check_unchanged(
-        [(path.parent, _read_json(path), described[name]) for name, path in records.items() if path.exists()]
-    )
+        out = folder / trial.folder
+        _check_same_recipe(trial, out)
+        if _has_progress(out) and (out / _INPUTS).exists():
+            inputs.check_unchanged(out, trial.recipe, _read_json(out / _INPUTS))
     remove_outdated(folder, "sweep.json", "sweep.csv", "sweep.png")
 
     waiting = [
@@ -71,8 +79,9 @@ def run_trials(trials: Sequence[Trial], folder: Path, jobs: int) -> list[Outcome
         say(f"{len(trials) - len(waiting)} of {len(trials)} runs have finished already.")
     with _signals.held_back_from_children():  # This starts a helper process.
         taken = multiprocessing.get_context("spawn").Value("q", 0)
-    work = partial(_work, waiting, folder, taken)
+    work = partial(_work, waiting, folder, taken, inputs)
     if (jobs := min(jobs, len(waiting))) > 1:
+        inputs.check_code_is_as_imported()
         run_processes(work, [_own_gpu(job) for job in range(jobs)], noun="Job")
     else:
         work()
@@ -96,7 +105,7 @@ def score_on_test_set(trial: Trial, folder: Path) -> dict[str, float | None]:
     return _read_json(path)
 
 
-def _work(trials: Sequence[tuple[Trial, dict[str, Any]]], folder: Path, taken: Any) -> None:
+def _work(trials: Sequence[tuple[Trial, dict[str, Any]]], folder: Path, taken: Any, inputs: Inputs) -> None:
     while True:
         with taken.get_lock():
             number, taken.value = taken.value, taken.value + 1
@@ -105,11 +114,11 @@ def _work(trials: Sequence[tuple[Trial, dict[str, Any]]], folder: Path, taken: A
         trial, its_inputs = trials[number]
         out = folder / trial.folder
         try:
-            if not _has_begun(out):
+            if not _has_progress(out):
                 with writing(out):
                     out.mkdir(exist_ok=True)
-                write_text(out / _INPUTS, json.dumps(its_inputs, indent=1) + "\n")
-            with open(os.devnull, "w") as quiet, redirect_stdout(quiet):
+                _write_inputs(out, its_inputs)
+            with open(os.devnull, "w") as quiet, redirect_stdout(quiet), _noting_imports(trial, out, inputs):
                 result = train(trial.recipe, out, show_progress=False)
             metric = result["best"]["metric"]
             score = "none" if result[metric] is None else f"{result[metric]:.4g}"
@@ -130,8 +139,30 @@ def _work(trials: Sequence[tuple[Trial, dict[str, Any]]], folder: Path, taken: A
         say(f"[{number + 1}/{len(trials)}] {trial.label}: {summary}")
 
 
+@contextmanager
+def _noting_imports(trial: Trial, out: Path, inputs: Inputs) -> Iterator[None]:
+    """Add the user's files that are first imported during the run, as inside a function, to its record."""
+    try:
+        yield
+    finally:
+        if (out / _INPUTS).exists():
+            record = _read_json(out / _INPUTS)
+            _write_inputs(
+                out, record | {"imports": inputs.of_imports(trial.recipe) | record.get("imports", {})}
+            )
+
+
+def _write_inputs(out: Path, record: dict[str, Any]) -> None:
+    write_text(out / _INPUTS, json.dumps(record, indent=1) + "\n")
+
+
 def _has_begun(out: Path) -> bool:
     return (out / "resolved.toml").exists()
+
+
+def _has_progress(out: Path) -> bool:
+    """False for a run that would start afresh, such as one that failed on a bug which the user has since fixed."""
+    return _outcome(out) is not None or any(out.glob("checkpoints/*.pt"))
 
 
 def _outcome(out: Path) -> Outcome | None:

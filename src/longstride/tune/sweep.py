@@ -3,7 +3,8 @@
 import csv
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ from rich.table import Table
 
 from longstride._messages import printable, unknown
 from longstride.train.errors import TrainingError
+from longstride.train.recipe.keys import Recipe
 from longstride.train.report.reporter import say
 from longstride.train.storage import write_text
 from longstride.tune import choice, grid, knee, pictures, runner, widening
 from longstride.tune.choice import Goal, Setting
-from longstride.tune.flags import Flags
+from longstride.tune.flags import Flags, as_override
+from longstride.tune.inputs import Inputs
 
 
 def sweep(
@@ -40,6 +43,8 @@ def sweep(
         by = None
     elif by is not None and by not in keys:
         raise TrainingError(unknown("--by key", by, [*keys, "none"]))
+    former = runner.former_defaults(out)
+    load = partial(_load_with_defaults, load, former)
     trials = grid.expand(sources, axes, load)
     choice.check_comparable(trials)
     widener = widening.Widener(widen, sources, axes, load)
@@ -47,14 +52,19 @@ def sweep(
 
     with runner.study_folder(out, f"{trials[0].source}-sweep") as folder:
         say(f"{len(trials)} runs, {jobs} at a time. Writing to {folder}")
-        outcomes = runner.run_trials(trials, folder, jobs)
+        if former:
+            say(
+                'An earlier release began this sweep, so average_over keeps the default "examples" that it had then.'
+            )
+        inputs = Inputs()
+        outcomes = runner.run_trials(trials, folder, jobs, inputs)
         goal = choice.goal_of(trials, outcomes)
         settings = choice.choose(trials, outcomes, goal, by)
         for _ in range(widening.MOST_ROUNDS):
             if not (more := widener.next_trials(settings, by)):
                 break
             say(f"Widening the grid by {len(more)} {'run' if len(more) == 1 else 'runs'}.")
-            trials, outcomes = [*trials, *more], [*outcomes, *runner.run_trials(more, folder, jobs)]
+            trials, outcomes = [*trials, *more], [*outcomes, *runner.run_trials(more, folder, jobs, inputs)]
             goal = choice.goal_of(trials, outcomes)
             settings = widener.in_order(choice.choose(trials, outcomes, goal, by), by)
         for setting in settings:
@@ -77,9 +87,22 @@ def sweep(
 
     _show(rows)
     say(
-        "\n".join([*_remarks(settings, goal, by, knees, given), f"See {folder / 'sweep.csv'} and sweep.png."])
+        "\n".join(
+            [
+                *_remarks(settings, goal, by, knees, given, former),
+                f"See {folder / 'sweep.csv'} and sweep.png.",
+            ]
+        )
     )
     return summary
+
+
+def _load_with_defaults(
+    load: grid.Loader, defaults: Mapping[str, str], source: str, more: Sequence[str]
+) -> Recipe:
+    recipe = load(source, more)
+    unset = [as_override(key, value) for key, value in defaults.items() if key not in recipe.model_fields_set]
+    return load(source, [*more, *unset]) if unset else recipe
 
 
 def _knees(settings: Sequence[Setting], goal: Goal) -> dict[str, knee.Knee]:
@@ -131,7 +154,12 @@ def _show(rows: list[dict[str, Any]]) -> None:
 
 
 def _remarks(
-    settings: Sequence[Setting], goal: Goal, by: str | None, knees: dict[str, knee.Knee], given: Flags
+    settings: Sequence[Setting],
+    goal: Goal,
+    by: str | None,
+    knees: dict[str, knee.Knee],
+    given: Flags,
+    former: Mapping[str, str],
 ) -> list[str]:
     chosen = [setting for setting in settings if setting.chosen]
     if not chosen:
@@ -139,7 +167,8 @@ def _remarks(
     remarks, contests = [], choice.contests(settings, by)
     for setting in chosen:
         rivals = contests[setting.contest(by)]
-        flags = given.changed({key: setting.trials[0].written(key) for key in setting.typed})
+        changes = {key: setting.value(key) for key in former}
+        flags = given.changed(changes | {key: setting.trials[0].written(key) for key in setting.typed})
         edges = [key for key in setting.typed if _is_at_an_end(setting, rivals, key)]
         warning = f"  # an end of the grid in {' and '.join(edges)}" if edges else ""
         remarks.append(f"Best for {setting.source}: {flags or 'as it is'}{warning}")

@@ -1,0 +1,49 @@
+"""Which files hold a user's own code. This looks at what Python has imported, and not at the text of any file."""
+
+import os
+import site
+import sys
+import sysconfig
+from pathlib import Path
+
+from longstride.train import plugins
+from longstride.train.recipe.keys import Recipe
+
+# These may lie outside the folders of installed packages, but are not the user's. torch generates modules in a
+# temporary folder.
+_NOT_OWN = {
+    *("longstride", "torch", "_remote_module_non_scriptable"),
+    *("__main__", "__mp_main__", "sitecustomize", "usercustomize"),
+}
+
+
+def named_by(recipe: Recipe) -> list[str]:
+    """The `module:function` names on which a run's result depends."""
+    names = [recipe.data.name, recipe.model.name, recipe.loss.name, recipe.optimizer.name]
+    return [name for name in [*names, *recipe.metrics.values()] if ":" in name]
+
+
+def folder_of(recipe: Recipe) -> Path | None:
+    """The folder of the first file of the user's that the recipe names. None if it names only installed code."""
+    files = []
+    for name in named_by(recipe):
+        plugins.find("function", name, {})
+        module = name.rpartition(":")[0]
+        files.append(module if module.endswith(".py") else sys.modules[module].__file__)
+    paths = [Path(file).resolve() for file in files if file]
+    return next((path.parent for path in paths if path in imported_files()), None)
+
+
+def imported_files() -> set[Path]:
+    """The file of each module that this process has imported, apart from Python's and the installed packages'."""
+    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    prefixes = tuple(folder + os.sep for folder in installed)
+    files = (
+        vars(module).get("__file__")  # Asking a lazy module for an attribute could import more.
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] not in _NOT_OWN and hasattr(module, "__dict__")
+    )
+    paths = (
+        Path(file).resolve() for file in files if isinstance(file, str) and not file.startswith(prefixes)
+    )
+    return {path for path in paths if path.is_file()}
