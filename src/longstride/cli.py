@@ -163,7 +163,7 @@ def advise(
     ] = None,
     budget: Annotated[
         float | None,
-        typer.Option(metavar="RUNS", help="The most examples to use, in whole runs; by default 3."),
+        typer.Option(metavar="RUNS", help="The most examples to use, in whole runs; by default 4."),
     ] = None,
     optimizers: Annotated[
         str | None, typer.Option(metavar="A,B,C", help="Choose among these, such as adamw,lamb,muon.")
@@ -177,7 +177,7 @@ def advise(
     data: DataOption = None,
     overrides: SetOption = None,
 ) -> None:
-    """From short trials, find the rate and the warm-up for a batch size, and what that size costs."""
+    """Find the learning rate and the warm-up for a batch size, and confirm them with a whole run."""
     loaded = _load(recipe, data, overrides)
 
     from longstride.tune.advise import advise

@@ -16,6 +16,8 @@ import tomli_w
 from truth import WARMUPS, Runs, best_of_grid, knee_of
 
 from longstride.train.recipe.file import load_recipe
+from longstride.train.recipe_data import count_examples
+from longstride.tune.advice.resizing import Resizer
 from longstride.tune.advise import advise
 from longstride.tune.flags import Flags
 
@@ -36,24 +38,30 @@ def judge(name, case, out, budget=None):
     advice = json.loads((folder / "advice.json").read_text())
 
     def scored(overrides):
-        results = [runs.train(*overrides, f"seed={seed}") for seed in SEEDS]
-        values = [each[runs.metric] for each in results]
-        style = ".2%" if runs.metric == "accuracy" else ".3f"
-        setting = dict(each.split("=", 1) for each in overrides)
-        described = f"{float(setting['optimizer.lr']):.3g}, {setting['schedule.warmup']}"
-        return fmean(values), f"{fmean(values):{style}} ({described})"
+        values = [runs.train(*overrides, f"seed={seed}")[runs.metric] for seed in SEEDS]
+        return fmean(values), format(fmean(values), ".2%" if runs.metric == "accuracy" else ".3f")
 
-    ours, ours_text = scored(shlex.split(advice["flags"])[1::2])
-    best, best_text = scored(best_of_grid(runs, case["to"]))
+    def with_setting(overrides):
+        score, text = scored(overrides)
+        setting = dict(each.split("=", 1) for each in overrides)
+        return score, f"{text} ({float(setting['optimizer.lr']):.3g}, {setting['schedule.warmup']})"
+
+    resizer = Resizer(load_recipe(path, given), count_examples(runs.recipe), ranks=1)
+    unchanged = Flags(given).changed(resizer.changes(resizer.own(case["to"])))
+    ours, own_text = scored(shlex.split(unchanged)[1::2])
+    ours_text = "its own"
+    if advice["flags"] != unchanged:
+        ours, ours_text = with_setting(shlex.split(advice["flags"])[1::2])
+    best, best_text = with_setting(best_of_grid(runs, case["to"]))
     behind = f"{100 * (best - ours):.2f} points" if runs.metric == "accuracy" else f"{ours / best - 1:.1%}"
-    timeline = runs.recipe.timeline(lambda: 60_000)  # Fashion-MNIST's. The others' lengths are not in epochs.
-    cost = advice["examples_trained"] / timeline.examples_after(timeline.total)
+    cost = advice["examples_trained"] / resizer.examples
     knees = "none given"
     if advice["knee"]:
         swept, _ = knee_of(runs)
         knees = f"{advice['knee']:,.0f} / {'none' if swept is None else f'{swept:,.0f}'}"
     start = f"{rate:g}{', tuned' * case['tuned']}"
-    return f"`{name}`", f"{own} to {case['to']:,}", start, ours_text, best_text, behind, f"{cost:.1f}", knees
+    scores = own_text, ours_text, best_text, behind
+    return f"`{name}`", f"{own} to {case['to']:,}", start, *scores, f"{cost:.1f}", knees
 
 
 if __name__ == "__main__":

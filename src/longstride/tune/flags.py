@@ -13,7 +13,11 @@ class Flags(NamedTuple):
 
     def changed(self, changes: Mapping[str, Any]) -> str:
         """The flags for `longstride train` with some keys set anew, quoted for a shell."""
-        kept = [each for each in self.overrides if each.partition("=")[0].strip() not in changes]
+        # A table that is set anew replaces every key in it.
+        replaced = tuple(f"{key}." for key in changes)
+        kept = [
+            each for each in self.overrides if not f"{each.partition('=')[0].strip()}.".startswith(replaced)
+        ]
         words = [] if self.data is None else ["--data", str(self.data)]
         for each in [*kept, *(as_override(key, value) for key, value in changes.items())]:
             words += ["--set", each]
@@ -32,4 +36,6 @@ def _on_one_line(value: Any) -> str:
         return "{" + ",".join(f"{key}={_on_one_line(item)}" for key, item in quoted.items()) + "}"
     if isinstance(value, list):
         return "[" + ",".join(map(_on_one_line, value)) + "]"
+    if isinstance(value, float):
+        return repr(value)  # TOML spells infinity as Python does, and JSON does not.
     return json.dumps("none" if value is None else value, ensure_ascii=False)

@@ -41,7 +41,7 @@ def _draw_trials(axes: Any, found: Survey) -> None:
             axes.plot(
                 [each.setting.lr for each in alike], [each.loss for each in alike], label=label, **style
             )
-    axes.plot(best.setting.lr, best.loss, "ko", markersize=14, fillstyle="none", label="the best")
+    axes.plot(best.setting.lr, best.loss, "ko", markersize=14, fillstyle="none", label="the best of these")
     for index, name in enumerate(names):
         failed = [
             each.setting.lr for each in trials if each.setting.optimizer == name and each.status != "finished"
@@ -51,7 +51,7 @@ def _draw_trials(axes: Any, found: Survey) -> None:
             axes.plot(
                 failed, [0.97] * len(failed), "x", label=f"{plot_label(name)}, diverged or dropped", **style
             )
-    axes.set(xscale="log", xlabel="rate", ylabel="validation loss")
+    axes.set(xscale="log", xlabel="learning rate", ylabel="validation loss")
     axes.set_title(f"Measured: batch {best.setting.batch_size:,}, {best.steps:,} updates")
     axes.margins(0.12)
 

@@ -1,4 +1,4 @@
-"""One trial: a short run with the whole run's schedule squeezed into it, scored on a validation split."""
+"""One trial, scored on a validation split: a whole run, or a short run with the schedule squeezed into it."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from longstride import NoiseScale
+from longstride.train.data import Data
 from longstride.train.distributed.cluster import Cluster
 from longstride.train.evaluate import evaluate
 from longstride.train.loop import update
@@ -36,12 +37,15 @@ class Stretch(NamedTuple):
 
 @dataclass
 class Trial:
-    """What one short run saw.
+    """What one run saw.
 
     Attributes:
         steps: How many updates it was to have.
         status: "finished", "diverged", or "dropped" for being far behind another.
         loss: On the validation split, at the end. It is infinite unless the trial finished.
+        scores: The loss and the metrics of that evaluation.
+        merit: The recipe's `best_metric` among those, negated if lower is better.
+        examples: How many it has trained on.
         levels: After each update, the mean training loss over the last quarter of the trial so far.
     """
 
@@ -49,12 +53,11 @@ class Trial:
     steps: int
     status: str = "diverged"
     loss: float = math.inf
+    scores: dict[str, float] = field(default_factory=dict)
+    merit: float = -math.inf
+    examples: int = 0
     levels: list[float] = field(default_factory=list)
     stretches: list[Stretch] = field(default_factory=list)
-
-    @property
-    def examples(self) -> int:
-        return self.setting.batch_size * len(self.levels)
 
 
 @dataclass
@@ -62,17 +65,19 @@ class Prober:
     """Runs trials, and writes nothing. Every rank has one, and all get the same results.
 
     Attributes:
-        resizer: For the recipe with its validation split held out.
+        data: What the trials use in place of the recipe's data, if that has no validation split.
         first_loss: That of the untrained model, once a trial has run.
     """
 
     resizer: Resizer
     cluster: Cluster
+    data: Data | None
     first_loss: float = math.nan
 
     def run(self, setting: Setting, steps: int, leader: Trial | None) -> Trial:
         """`leader` is the best of the trials that this one competes with."""
-        run = prepare(self._short_recipe(setting, steps), self.cluster, resuming=False)
+        run = prepare(self._recipe(setting, steps), self.cluster, resuming=False)
+        run = run if self.data is None else replace(run, data=self.data)
         if math.isnan(self.first_loss):
             self.first_loss = evaluate(run)["loss"]
         trial, totals, peak = Trial(setting, steps), [0.0], -math.inf
@@ -81,6 +86,7 @@ class Prober:
             for step in range(1, steps + 1):
                 update(run, batches, step - 1)
                 loss, recent = run.tally.read(), math.ceil(step / 4)
+                trial.examples = run.timeline.examples_after(step)
                 totals.append(totals[-1] + loss)
                 trial.levels.append((totals[-1] - totals[-1 - recent]) / recent)
                 peak = max(peak, loss)
@@ -92,34 +98,39 @@ class Prober:
                     trial.stretches.append(stretch)
                     run = replace(run, noise=_noise_meter(run))
 
-        loss, scale = evaluate(run)["loss"], abs(self.first_loss)
+        scores = evaluate(run)
+        loss, scale = scores["loss"], abs(self.first_loss)
         # A model that has blown up often settles at chance, with a finite loss.
         has_collapsed = peak > self.first_loss + scale and loss > self.first_loss - _LEAST_FALL * scale
-        return (
-            trial
-            if has_collapsed or not math.isfinite(loss)
-            else replace(trial, status="finished", loss=loss)
-        )
+        if has_collapsed or not math.isfinite(loss):
+            return trial
+        merit = scores[run.best_metric] * (1 if run.recipe.maximises(run.best_metric) else -1)
+        merit = -math.inf if math.isnan(merit) else merit
+        return replace(trial, status="finished", loss=loss, scores=scores, merit=merit)
 
-    def _short_recipe(self, setting: Setting, steps: int) -> Recipe:
-        own, whole = self.resizer.recipe, self.resizer.resized(setting)
+    def _recipe(self, setting: Setting, steps: int) -> Recipe:
+        """A whole run differs from the recipe that the flags give only in keys that do not affect its weights."""
+        # The noise scale is measured here, which a graph cannot do.
+        changes: dict[str, Any] = dict.fromkeys(("cuda_graphs", "noise_scale", "eval_train"), False)
+        changes |= dict.fromkeys(("mlperf_log", "log"))
+        if (self.resizer.recipe.best_metric or "").startswith("train_"):
+            changes |= dict.fromkeys(("best_metric", "best_mode"))
+        if steps < self.resizer.updates_at(setting.batch_size):
+            changes |= self._squeezed(setting, steps)
+        return changed(self.resizer.resized(setting), changes)
+
+    def _squeezed(self, setting: Setting, steps: int) -> dict[str, Any]:
+        own = self.resizer.recipe
         count = min(steps, _POINTS_OF_A_SCHEDULE)
         rates = enumerate(self.resizer.rates(setting, count))
         points = [[place * steps / count, f"{rate / setting.lr!r} lr"] for place, rate in rates]
         others = {key: own.schedule.options[key] for key in SCHEDULED_OPTIONS if key in own.schedule.options}
-        changes: dict[str, Any] = {
+        return {
             "steps": steps,
+            "max_steps": None,
             "schedule": {"name": "piecewise", "points": points, **others},
             **self.resizer.as_shares(others, ("updates", "epochs", "tokens")),
-            # No forward pass is larger than the recipe's own, which is known to fit in memory.
-            "micro_batch_size": own.micro_batch_size
-            or math.ceil(max(own.batch_sizes) / self.cluster.world_size),
-            # Every update then has the same number of examples.
-            "last_batch": "drop",
         }
-        # The noise scale is measured here, which a graph cannot do.
-        changes |= dict.fromkeys(("cuda_graphs", "noise_scale", "eval_train"), False)
-        return changed(whole, changes | dict.fromkeys(("max_steps", "mlperf_log", "log")))
 
 
 def _is_far_behind(levels: Sequence[float], leading: Sequence[float]) -> bool:
@@ -134,10 +145,17 @@ def _is_far_behind(levels: Sequence[float], leading: Sequence[float]) -> bool:
 
 
 def _noise_meter(run: Run) -> NoiseScale | None:
-    """It compares the parts of a batch, so there must be several, and FSDP2 does not show them."""
+    """It compares the parts of a batch, so there must be several, and FSDP2 does not show them.
+
+    Under a loss that couples examples, an example has no gradient of its own, and the noise scale is undefined.
+    """
     ranks = run.cluster.world_size
     has_parts = ranks * run.splitter.passes(run.timeline.batch_size) > 1
-    if not has_parts or (ranks > 1 and run.recipe.strategy == "fsdp"):
+    if (
+        not has_parts
+        or getattr(run.task, "is_coupled", False)
+        or (ranks > 1 and run.recipe.strategy == "fsdp")
+    ):
         return None
     return NoiseScale(run.model, smoothing=1, scaler=run.scaler)
 

@@ -9,13 +9,14 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from statistics import fmean
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from longstride.train.errors import TrainingError
 from longstride.train.recipe.file import with_overrides
 from longstride.train.recipe.keys import Recipe
-from longstride.train.recipe.schedule import DECAYS, build_schedule, parameters_of
+from longstride.train.recipe.schedule import DECAYS, base_rate, build_schedule, parameters_of
 from longstride.train.recipe.units import Timeline, parse_length
 from longstride.tune.advice.rivals import table_for
 from longstride.tune.flags import as_override
@@ -28,8 +29,9 @@ _IN_UPDATES = re.compile(
 # In these, the first of each pair does.
 _PAIRS = ("points", "milestones_values")
 _OWN_WARMUP = re.compile(r"(num_)?warmup(_steps|_epochs|_t|_duration)?")
-# Rounding to whole updates alone moves the mean rate of a very short run by a tenth or more.
-_POINTS_COMPARED, _SAME_MEAN_RATE = 100, 0.25
+# Two curves are the same if the areas under them, up to any place, differ by at most this share of the whole area.
+# Rounding each length to whole updates may add the area of a few updates to that.
+_POINTS_COMPARED, _SAME_AREA, _UPDATES_ROUNDED = 200, 0.1, 2
 
 
 class Setting(NamedTuple):
@@ -43,10 +45,11 @@ class Setting(NamedTuple):
 
 @dataclass(frozen=True)
 class Resizer:
-    """For a recipe with `count` training examples."""
+    """For a recipe with `count` training examples, which is trained on so many `ranks`."""
 
     recipe: Recipe
     count: int
+    ranks: int
 
     @cached_property
     def timeline(self) -> Timeline:
@@ -57,10 +60,25 @@ class Resizer:
         """How many a whole run trains on."""
         return self.timeline.examples_after(self.recipe.last_step(self.timeline))
 
+    def timeline_at(self, size: int) -> Timeline:
+        return changed(self.recipe, self._batch_changes(size)).timeline(lambda: self.count)
+
+    def updates_at(self, size: int) -> int:
+        """How many updates a whole run has at this batch size."""
+        return changed(self.recipe, self._batch_changes(size)).last_step(self.timeline_at(size))
+
+    def own(self, size: int) -> Setting:
+        """The recipe's own settings at this batch size, with the learning rate that its `lr_scaling` gives."""
+        return Setting(self.recipe.optimizer.name, size, base_rate(self.recipe, size) or 0.0, None)
+
     def changes(self, setting: Setting, longer: float = 1) -> dict[str, Any]:
         """For a run over `longer` times the recipe's examples."""
         recipe, size = self.recipe, setting.batch_size
-        changes: dict[str, Any] = {"batch_size": size} | dict(self._lengths(size, longer))
+        changes = self._batch_changes(size, longer)
+        if setting == self.own(size):
+            # The schedule stays as it was written, unless the run's length is rewritten or too short for it.
+            is_kept = longer == 1 and self.timeline.fixed_steps is None and self._builds(changes)
+            return changes if is_kept else changes | self._schedule_changes(size, longer)
         adamw = recipe.optimizer.options.get("adamw")
         if setting.optimizer != recipe.optimizer.name:
             changes["optimizer"] = table_for(setting.optimizer, recipe.optimizer)
@@ -69,9 +87,7 @@ class Resizer:
         changes["optimizer.lr"] = setting.lr
         if recipe.reference_batch_size is not None:
             changes["reference_batch_size"] = size
-        # Epochs and tokens keep their place in the data, which is right unless the run is longer.
-        units = ("updates",) if longer == 1 else ("updates", "epochs", "tokens")
-        changes |= self.as_shares(recipe.schedule.options, units)
+        changes |= self._schedule_changes(size, longer)
         return changes if setting.warmup is None else changes | self._warming_up(setting.warmup)
 
     def resized(self, setting: Setting) -> Recipe:
@@ -83,19 +99,21 @@ class Resizer:
 
     def allows(self, setting: Setting) -> bool:
         """A warm-up may be too long for the decay that follows it."""
-        try:
-            self.rates(setting, 2)
-        except TrainingError:
-            return False
-        return True
+        return self._builds(self.changes(setting))
 
-    def keeps_its_curve(self, size: int, other_size: int) -> bool:
+    def keeps_its_curve(self, size: int) -> bool:
         """False for a schedule that depends on the number of updates in a way that `changes` cannot undo."""
-        name, lr = self.recipe.optimizer.name, self.recipe.optimizer.lr or 1.0
-        first, second = (
-            fmean(self.rates(Setting(name, each, lr, None), _POINTS_COMPARED)) for each in (size, other_size)
+        own_size = self.timeline.batch_size
+        changes = self._batch_changes(size) | self._schedule_changes(size, 1)
+        if not self._builds(changes):
+            return False
+        own, other = (
+            np.array(_rates(changed(self.recipe, each), self.count, _POINTS_COMPARED)) / self.own(batch).lr
+            for batch, each in ((own_size, self._batch_changes(own_size)), (size, changes))
         )
-        return math.isclose(first, second, rel_tol=_SAME_MEAN_RATE)
+        rounding = _UPDATES_ROUNDED * own.max() / self.updates_at(max(size, own_size))
+        gap = np.abs(np.cumsum(own - other)).max() / _POINTS_COMPARED
+        return bool(gap <= _SAME_AREA * own.mean() + rounding)
 
     def as_shares(self, table: Mapping[str, Any], units: Collection[str]) -> dict[str, Any]:
         """The keys of a schedule that hold lengths in these units, with those as shares of the run."""
@@ -103,6 +121,8 @@ class Resizer:
         return {f"schedule.{key}": value for key, value in converted.items() if value != table[key]}
 
     def _converted(self, key: str, value: Any, units: Collection[str]) -> Any:
+        if isinstance(value, dict) and key == "boundaries_and_scales":
+            return {self._converted("steps", place, units): scale for place, scale in value.items()}
         if isinstance(value, dict):
             return {name: self._converted(name, item, units) for name, item in value.items()}
         if isinstance(value, list) and key in _PAIRS:
@@ -115,6 +135,33 @@ class Resizer:
             return value
         steady = self.timeline.steady
         return f"{100 * steady.updates(value) / steady.total:.4g}%"
+
+    def _builds(self, changes: Mapping[str, Any]) -> bool:
+        try:
+            _rates(changed(self.recipe, changes), self.count, 2)
+        except TrainingError:
+            return False
+        return True
+
+    def _batch_changes(self, size: int, longer: float = 1) -> dict[str, Any]:
+        changes: dict[str, Any] = {"batch_size": size}
+        # No forward pass is larger than the recipe's own, which is known to fit in memory.
+        largest = math.ceil(max(self.recipe.batch_sizes) / self.ranks)
+        if self.recipe.micro_batch_size is None and size > largest * self.ranks:
+            changes["micro_batch_size"] = largest
+        return changes | dict(self._lengths(size, longer))
+
+    def _schedule_changes(self, size: int, longer: float) -> dict[str, Any]:
+        """The keys that keep the schedule's place in the run."""
+        schedule = self.recipe.schedule
+        # Epochs and tokens keep their place in the data, which is right unless the run is longer.
+        changes = self.as_shares(
+            schedule.options, ("updates",) if longer == 1 else ("updates", "epochs", "tokens")
+        )
+        if schedule.name.lower() == "torch.exponentiallr":  # Its gamma is applied at every update.
+            ratio = self.updates_at(self.timeline.batch_size) / (longer * self.updates_at(size))
+            changes["schedule.gamma"] = float(f"{schedule.options['gamma'] ** ratio:.9g}")
+        return changes
 
     def _lengths(self, size: int, longer: float) -> Iterator[tuple[str, Any]]:
         """A number of updates becomes the one that covers as many examples."""

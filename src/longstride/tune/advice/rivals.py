@@ -19,10 +19,19 @@ _TABLES: dict[str, dict[str, Any]] = {
     "muon": {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.01, "adamw": {"lr_scale": 0.3, **_BETAS}},
 }
 # These mean the same to every optimizer, so they carry over from the recipe's.
-_SHARED = ("no_decay", "layer_decay", "lr_scales", "max_grad_norm")
+_SHARED = (
+    *("no_decay", "no_adapt", "layer_decay", "lr_scales"),
+    *("max_grad_norm", "clip_grad_value", "grad_multiplier", "maximize", "state_dtype"),
+)
+# These change no result, and a class from elsewhere does not take them.
+_SHARED_AMONG_OURS = ("backend", "fused_grad_scaler")
 
 
 def table_for(name: str, own: OptimizerTable) -> dict[str, Any]:
-    """A class from elsewhere gets its own defaults, and starts from the recipe's rate."""
-    shared = {key: value for key, value in own.model_dump(exclude_defaults=True).items() if key in _SHARED}
-    return {"name": name, **_TABLES.get(name, {}), **shared}
+    """A class from elsewhere gets its own defaults, and starts from the recipe's learning rate.
+
+    If that class does not take a key that carries over, such as `state_dtype`, building it is refused.
+    """
+    keys = (*_SHARED, *_SHARED_AMONG_OURS) if name in _TABLES else _SHARED
+    given = own.model_dump(exclude_defaults=True, exclude_none=True)
+    return {"name": name, **_TABLES.get(name, {}), **{key: given[key] for key in keys if key in given}}

@@ -8,6 +8,9 @@ from typing import NamedTuple
 from longstride.tune.advice.probe import Trial
 from longstride.tune.advice.resizing import Setting, rounded
 
+# One seed's trials cannot tell apart losses that differ by less than this share.
+TOO_CLOSE = 0.01
+
 
 class Tuned(NamedTuple):
     """The best trial of a search.
@@ -24,9 +27,14 @@ class Tuned(NamedTuple):
 
 @dataclass
 class Searcher:
-    """Starts no trial that could take the examples of all of them past the `limit` that it is given."""
+    """Starts no trial that could take the examples of all of them past the `limit` that it is given.
+
+    Attributes:
+        cost: The examples in so many updates at a batch size.
+    """
 
     run: Callable[[Setting, int, Trial | None], Trial]
+    cost: Callable[[int, int], int]
     trials: list[Trial] = field(default_factory=list)
 
     @property
@@ -37,7 +45,7 @@ class Searcher:
         """Walk from `start` in steps of `factor`, until the best has a worse rate on each side."""
         tried: dict[int, Trial] = {}
         best, power = 0, 0
-        while trial := self._attempt(_at(start, factor**power), steps, tried.get(best), limit):
+        while trial := self.attempt(_at(start, factor**power), steps, tried.get(best), limit):
             tried[power] = trial
             best = min(tried, key=lambda each: (tried[each].loss, each))
             if math.isinf(tried[best].loss):
@@ -52,12 +60,16 @@ class Searcher:
     def challenge(self, tuned: Tuned, setting: Setting, limit: float, margin: float = 0.0) -> Tuned:
         """Try one more setting, and keep it if its loss is lower by that share."""
         best = tuned.best
-        trial = self._attempt(_at(setting, 1), best.steps, best, limit)
+        trial = self.attempt(_at(setting, 1), best.steps, best, limit)
         is_better = trial is not None and trial.loss < best.loss - margin * abs(best.loss)
         return tuned._replace(best=trial) if trial and is_better else tuned
 
-    def _attempt(self, setting: Setting, steps: int, leader: Trial | None, limit: float) -> Trial | None:
-        if self.spent + steps * setting.batch_size > limit:
+    def attempt(self, setting: Setting, steps: int, leader: Trial | None, limit: float) -> Trial | None:
+        """Run one trial, unless the same trial has finished already. None if there is no room for it."""
+        for trial in self.trials:
+            if (trial.setting, trial.steps, trial.status) == (setting, steps, "finished"):
+                return trial
+        if self.spent + self.cost(steps, setting.batch_size) > limit:
             return None
         self.trials.append(
             self.run(setting, steps, leader if leader and leader.status == "finished" else None)

@@ -3,35 +3,45 @@
 1. Scouts, at a small batch, find the rough rate cheaply. They have about as many updates as the large batch's run.
 2. Trials at the wanted batch find its rate, and then its warm-up.
 3. Longer trials at the small batch show how many examples that needs to do as well.
+4. Whole runs compare the result with the recipe's own settings. Given a batch size, these come before step 3, so
+   that a second attempt can have the examples of that step.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from longstride.train.distributed.cluster import join
 from longstride.train.errors import Diverged, TrainingError
 from longstride.train.recipe.schedule import base_rate
 from longstride.train.report.reporter import say
-from longstride.tune.advice import comparison
+from longstride.tune.advice import comparison, held_out
 from longstride.tune.advice.comparison import Estimate, Match
+from longstride.tune.advice.confirmation import Confirmation, confirm
 from longstride.tune.advice.probe import Prober, Trial
-from longstride.tune.advice.resizing import Resizer, Setting
+from longstride.tune.advice.resizing import Resizer, Setting, rounded
 from longstride.tune.advice.rivals import table_for
-from longstride.tune.advice.search import Searcher, Tuned
+from longstride.tune.advice.search import TOO_CLOSE, Searcher, Tuned
 
-DEFAULT_BUDGET = 3.0
+# The default budget is the sum of these: the recipe's own settings and the advice run once each at full length.
+FOR_WHOLE_RUNS, FOR_SHORT_TRIALS = 2, 2
 FEWEST_UPDATES = 10
 # These are in whole runs, for the default budget and one optimizer. Otherwise all grow or shrink together.
-SCOUT_LENGTH, _TRIAL_LENGTH = 1 / 16, 0.4
-_FOR_SCOUTS, _FOR_AN_OPTIMIZER, _FOR_THE_KNEE = 0.6, 2.4, 0.6
+SCOUT_LENGTH, _TRIAL_LENGTH = 1 / 24, 0.27
+_FOR_SCOUTS, _FOR_AN_OPTIMIZER, _FOR_THE_KNEE = 0.4, 1.6, 0.4
 _SCOUT_FACTOR, _FACTOR = 3, 2
 # The rate is searched under the first, which is the least likely to diverge.
 _WARMUPS = (0.3, 0.05, 0.15)
-# One seed's short trials cannot tell apart losses that differ by less than this share, or rates by less than that.
-TOO_CLOSE, _SAME_RATE = 0.01, 0.1
+# One seed's short trials cannot tell apart learning rates that differ by less than this share.
+_SAME_RATE = 0.1
 # With equal numbers of updates, the best rate grew about as this power of the batch size on the recipes that we tried.
 _RATE_POWER = 1 / 3
+# The best learning rate falls about as this power of the number of updates.
+_LENGTH_POWER = 1 / 3
+# On the recipes that we tried, SGD and AdamW did best in a whole run at the short trials' own learning rate. LAMB,
+# whose steps grow with the weights, often did much worse there than at a lower learning rate.
+_KEEP_THEIR_RATE = ("sgd", "larc", "adam", "adamw", "rmsprop")
 # Two batch sizes that are closer than this differ too little to place the knee.
 _APART = 4
 
@@ -41,16 +51,23 @@ class Plan:
     """What to find out.
 
     Attributes:
-        resizer: For the recipe with its validation split held out.
-        run_examples: Those of the recipe's whole run, which is the unit of `budget` and `scout_length`.
+        held_out: How many training examples to hold out, or None if the recipe has a validation split.
+        size: The batch size of the trials.
+        is_size_given: Whether the advice must be for that size, and not for the size nearest the knee.
+        budget, scout_length: In whole runs of the recipe.
     """
 
     resizer: Resizer
-    run_examples: int
+    held_out: int | None
     size: int
+    is_size_given: bool
     optimizers: Sequence[str]
     budget: float
     scout_length: float | None
+
+    @property
+    def run_examples(self) -> int:
+        return self.resizer.examples
 
     @property
     def own_size(self) -> int:
@@ -63,24 +80,59 @@ class Plan:
             self.own_size if _APART * self.own_size <= self.size else min(self.size, max(2, self.size // 8))
         )
 
+    @cached_property
+    def for_whole_runs(self) -> int:
+        """The examples that two whole runs take, at any batch size that may be advised."""
+        powers = [] if self.is_size_given else [2**power for power in range(self.size.bit_length())]
+        sizes = [self.size, *(max(self.small, size) for size in powers)]
+        return FOR_WHOLE_RUNS * max(self.cost(self.resizer.updates_at(size), size) for size in sizes)
+
+    @cached_property
+    def for_first_trials(self) -> int:
+        """The examples of the shortest trial for each optimizer."""
+        return len(self.optimizers) * self.cost(self.steps(self.size, 0, FEWEST_UPDATES), self.size)
+
+    @property
+    def confirms(self) -> bool:
+        """Whether the budget covers the whole runs. If not, all of it goes to short trials."""
+        return self.for_whole_runs + self.for_first_trials <= self.limit
+
+    @property
+    def budget_to_confirm(self) -> int:
+        """A budget that covers the whole runs and a search worth confirming."""
+        fewest = (self.for_whole_runs + 3 * self.for_first_trials) / self.run_examples
+        return max(math.ceil(fewest), FOR_WHOLE_RUNS + FOR_SHORT_TRIALS)
+
+    @property
+    def limit(self) -> int:
+        return math.floor(self.budget * self.run_examples)
+
+    @property
+    def search_limit(self) -> int:
+        """The examples for the short trials."""
+        return self.limit - self.for_whole_runs if self.confirms else self.limit
+
     @property
     def scale(self) -> float:
-        return self.budget / (len(self.optimizers) * _FOR_AN_OPTIMIZER + _FOR_THE_KNEE)
+        shares = len(self.optimizers) * _FOR_AN_OPTIMIZER + _FOR_THE_KNEE
+        return self.search_limit / self.run_examples / shares
 
     @property
     def trial_steps(self) -> int:
         return self.steps(self.size, _TRIAL_LENGTH * self.scale, FEWEST_UPDATES)
 
     def steps(self, size: int, length: float, fewest: int) -> int:
-        whole = self.run_examples / size
-        return max(1, math.floor(min(whole, max(length * whole, fewest))))
+        whole = self.resizer.updates_at(size)
+        return min(whole, max(math.floor(length * whole), fewest))
+
+    def cost(self, steps: int, size: int) -> int:
+        return self.resizer.timeline_at(size).examples_after(steps)
 
     def check_budget(self) -> None:
-        needed = len(self.optimizers) * self.trial_steps * self.size / self.run_examples
-        if needed > self.budget:
+        if self.for_first_trials > self.limit:
             raise TrainingError(
                 f"A budget of {self.budget:g} runs is less than one trial of {self.trial_steps} updates at batch "
-                f"{self.size:,} for each optimizer. Give --budget {math.ceil(5 * needed)} or more."
+                f"{self.size:,} for each optimizer. Give --budget {self.budget_to_confirm} or more."
             )
 
 
@@ -92,10 +144,14 @@ class Survey:
         tuned: Each optimizer's best at the wanted batch, from the lowest loss to the highest.
         small: The winner's best at the small batch, in its longest trials.
         no_knee: Why there is no `estimate`, as a phrase that follows "because".
+        proposed: The setting that the short trials suggest for a whole run.
+        confirmation: The whole runs, if the budget covered them.
     """
 
     trials: list[Trial]
     tuned: list[Tuned]
+    proposed: Setting
+    confirmation: Confirmation | None = None
     small: Tuned | None = None
     match: Match | None = None
     estimate: Estimate | None = None
@@ -109,7 +165,13 @@ class Survey:
 def survey(plan: Plan) -> Survey:
     """Every rank calls this."""
     with join(plan.resizer.recipe) as cluster:
-        prober = Prober(plan.resizer, cluster)
+        with cluster.together():
+            data = (
+                None
+                if plan.held_out is None
+                else held_out.with_validation(plan.resizer.recipe, plan.held_out)
+            )
+        prober = Prober(plan.resizer, cluster, data)
 
         def run(setting: Setting, steps: int, leader: Trial | None) -> Trial:
             trial = prober.run(setting, steps, leader)
@@ -117,16 +179,57 @@ def survey(plan: Plan) -> Survey:
                 say(_described(trial))
             return trial
 
-        searcher = Searcher(run)
+        searcher = Searcher(run, plan.cost)
         scouts = {name: _scout(plan, searcher, name) for name in plan.optimizers}
         tuned = [_tune(plan, searcher, name, scout) for name, scout in scouts.items()]
-        found = Survey(searcher.trials, sorted(tuned, key=lambda each: each.best.loss))
+        tuned.sort(key=lambda each: each.best.loss)
+        found = Survey(searcher.trials, tuned, _for_a_whole_run(plan, tuned[0].best))
         if not found.best.loss < prober.first_loss:
             raise Diverged(
                 "The loss did not fall in any of the short runs. advise starts from a recipe that trains: change "
                 "optimizer.lr, or raise --budget."
             )
-        found.no_knee = _compare(plan, searcher, scouts[found.best.setting.optimizer], found)
+        scout = scouts[found.best.setting.optimizer]
+        if plan.is_size_given:
+            found.confirmation = _confirm(plan, searcher, found.proposed)
+            found.no_knee = _compare(plan, searcher, scout, found, plan.limit)
+        else:
+            found.no_knee = _compare(plan, searcher, scout, found, plan.search_limit)
+            found.proposed = _at_the_knee(plan, found)
+            found.confirmation = _confirm(plan, searcher, found.proposed)
+    return found
+
+
+def _for_a_whole_run(plan: Plan, best: Trial) -> Setting:
+    """The setting of a short trial, with the lower learning rate that suits the longer run."""
+    if best.setting.optimizer in _KEEP_THEIR_RATE:
+        return best.setting
+    share = best.steps / plan.resizer.updates_at(best.setting.batch_size)
+    return best.setting._replace(lr=rounded(best.setting.lr * share**_LENGTH_POWER))
+
+
+def _at_the_knee(plan: Plan, found: Survey) -> Setting:
+    """The power of two nearest the knee, as far as that lies between the two batch sizes that were tuned."""
+    large = found.proposed
+    if found.estimate is None or found.small is None:
+        return large
+    small = _for_a_whole_run(plan, found.small.best)
+    size = min(max(2 ** round(math.log2(found.estimate.knee)), small.batch_size), large.batch_size)
+    position = math.log(size / small.batch_size, large.batch_size / small.batch_size)
+    return large._replace(batch_size=size, lr=rounded(small.lr * (large.lr / small.lr) ** position))
+
+
+def _confirm(plan: Plan, searcher: Searcher, proposed: Setting) -> Confirmation | None:
+    if not plan.confirms:
+        return None
+    size = proposed.batch_size
+    found = confirm(searcher, plan.resizer.own(size), proposed, plan.resizer.updates_at(size), plan.limit)
+    if found.winner.status != "finished":
+        rates = " and ".join(f"{each.setting.lr:.3g}" for each in (found.own, *found.attempts))
+        raise Diverged(
+            f"There is no advice for batch {size:,}: whole runs diverged at the learning rates {rates}, of which the "
+            "first is the recipe's own. Lower optimizer.lr, or raise --budget, which makes the trials longer."
+        )
     return found
 
 
@@ -143,10 +246,8 @@ def _start(plan: Plan, name: str) -> Setting:
 
 def _scout(plan: Plan, searcher: Searcher, name: str) -> Tuned | None:
     steps = plan.steps(plan.small, plan.scout_length or SCOUT_LENGTH * plan.scale, 2 * FEWEST_UPDATES)
-    kept = len(plan.optimizers) * plan.trial_steps * plan.size
-    limit = min(
-        searcher.spent + _FOR_SCOUTS * plan.scale * plan.run_examples, plan.budget * plan.run_examples - kept
-    )
+    kept = len(plan.optimizers) * plan.cost(plan.trial_steps, plan.size)
+    limit = min(searcher.spent + _FOR_SCOUTS * plan.scale * plan.run_examples, plan.search_limit - kept)
     return searcher.rate(_start(plan, name), steps, _SCOUT_FACTOR, limit)
 
 
@@ -155,8 +256,8 @@ def _tune(plan: Plan, searcher: Searcher, name: str, scout: Tuned | None) -> Tun
     start = _start(plan, name)
     rate = (scout.centre if scout else start.lr) * (plan.size / plan.small) ** _RATE_POWER
     waiting = len(plan.optimizers) - plan.optimizers.index(name)
-    share = (plan.budget * plan.run_examples - searcher.spent) // waiting
-    limit = searcher.spent + share
+    share = (plan.search_limit - searcher.spent) // waiting
+    limit: float = searcher.spent + share
     tuned = searcher.rate(start._replace(batch_size=plan.size, lr=rate), plan.trial_steps, _FACTOR, limit)
     assert tuned is not None  # The scouts leave room for one trial of each optimizer.
     if not tuned.is_inside:
@@ -176,7 +277,7 @@ def _tune(plan: Plan, searcher: Searcher, name: str, scout: Tuned | None) -> Tun
     return warming_up(tuned, _WARMUPS[2], limit)
 
 
-def _compare(plan: Plan, searcher: Searcher, scout: Tuned | None, found: Survey) -> str:
+def _compare(plan: Plan, searcher: Searcher, scout: Tuned | None, found: Survey, limit: int) -> str:
     """Fill in the knee of `found`, or return why there is none."""
     large, small = found.best, f"batch {plan.small:,}"
     if _APART * plan.small > plan.size:
@@ -189,11 +290,10 @@ def _compare(plan: Plan, searcher: Searcher, scout: Tuned | None, found: Survey)
             "examples. That is too early in training to judge by, but suggests a batch well past the knee"
         )
 
-    limit = plan.budget * plan.run_examples
-    steps = min(int(limit - searcher.spent) // 3, large.examples) // plan.small
+    steps = min((limit - searcher.spent) // 3, large.examples) // plan.small
     if steps >= 2 * scout.best.steps:
         # With more updates, the best rate is lower.
-        rate = scout.centre * (scout.best.steps / steps) ** _RATE_POWER
+        rate = scout.centre * (scout.best.steps / steps) ** _LENGTH_POWER
         start = large.setting._replace(batch_size=plan.small, lr=rate)
         found.small = searcher.rate(start, steps, _SCOUT_FACTOR, limit)
     if found.small is None or not found.small.is_inside:
@@ -212,4 +312,4 @@ def _described(trial: Trial) -> str:
     name, size, lr, warmup = trial.setting
     outcome = f"loss {trial.loss:.4f}" if trial.status == "finished" else trial.status
     warming = "" if warmup is None else f", warm-up {warmup:.0%}"
-    return f"{name} at batch {size:,}, rate {lr:.3g}{warming}: {outcome} after {len(trial.levels):,} updates"
+    return f"{name} at batch {size:,}, learning rate {lr:.3g}{warming}: {outcome} after {len(trial.levels):,} updates"

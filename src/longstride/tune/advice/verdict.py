@@ -3,28 +3,32 @@
 import math
 from typing import Any
 
+from longstride.train.report.reporter import format_scores, json_safe
 from longstride.tune.advice import comparison
-from longstride.tune.advice.resizing import Resizer, Setting, rounded
-from longstride.tune.advice.survey import TOO_CLOSE, Plan, Survey
+from longstride.tune.advice.probe import Trial
+from longstride.tune.advice.resizing import Setting, rounded
+from longstride.tune.advice.search import TOO_CLOSE
+from longstride.tune.advice.survey import Plan, Survey
 from longstride.tune.flags import Flags
 
 # A run that would be less than this many times as long is not worth a line of its own.
 _WORTH_LENGTHENING = 1.05
+_LAST_HEADINGS = {
+    "confirmed": "The flags of the whole run that beat the recipe's own settings:",
+    "kept": "No change beat the recipe's own settings in a whole run. The flags that keep them:",
+    "untested": "No change was confirmed. The flags that keep the recipe's own settings:",
+}
 
 
-def at_the_knee(found: Survey) -> Setting:
-    """The power of two nearest the knee, as far as that lies between the two batch sizes that were tuned."""
-    large = found.best.setting
-    if found.estimate is None or found.small is None:
-        return large
-    small = found.small.best.setting
-    size = min(max(2 ** round(math.log2(found.estimate.knee)), small.batch_size), large.batch_size)
-    position = math.log(size / small.batch_size, large.batch_size / small.batch_size)
-    return large._replace(batch_size=size, lr=rounded(small.lr * (large.lr / small.lr) ** position))
-
-
-def as_values(plan: Plan, found: Survey, setting: Setting, resizer: Resizer, given: Flags) -> dict[str, Any]:
-    """`resizer` is for the recipe as the user has it."""
+def as_values(plan: Plan, found: Survey, given: Flags) -> dict[str, Any]:
+    resizer, confirmation = plan.resizer, found.confirmation
+    if confirmation is not None:
+        setting = confirmation.winner.setting
+        outcome = "kept" if confirmation.winner is confirmation.own else "confirmed"
+    else:
+        setting, outcome = resizer.own(plan.size if plan.is_size_given else plan.own_size), "untested"
+    # Another batch size is a change too, unless the user asked for it.
+    changes = resizer.changes(setting) if confirmation or plan.is_size_given else {}
     estimate, match, size = found.estimate, found.match, setting.batch_size
     longer = estimate and (size + estimate.knee) / (plan.own_size + estimate.knee)
     is_longer = longer is not None and longer >= _WORTH_LENGTHENING
@@ -39,8 +43,12 @@ def as_values(plan: Plan, found: Survey, setting: Setting, resizer: Resizer, giv
         "lr": setting.lr,
         "warmup": setting.warmup,
         "lr_is_inside_range": found.tuned[0].is_inside,
-        "flags": given.changed(resizer.changes(setting)),
-        "longer_flags": given.changed(resizer.changes(setting, longer or 1)) if is_longer else None,
+        "outcome": outcome,
+        "flags": given.changed(changes),
+        "scores": confirmation and json_safe(confirmation.winner.scores),
+        "own_scores": confirmation and json_safe(confirmation.own.scores),
+        "unconfirmed_flags": None if confirmation else given.changed(resizer.changes(found.proposed)),
+        "longer_flags": given.changed(_lengthened(plan, setting, longer or 1)) if is_longer else None,
         "knee": estimate and estimate.knee,
         "knee_range": estimate and [estimate.low, estimate.high],
         "useful_batch_sizes": estimate and list(estimate.useful),
@@ -53,10 +61,18 @@ def as_values(plan: Plan, found: Survey, setting: Setting, resizer: Resizer, giv
         "trials": [
             trial.setting._asdict()
             | {"updates": len(trial.levels), "status": trial.status}
+            | {"is_whole_run": trial.steps == resizer.updates_at(trial.setting.batch_size)}
             | {"loss": trial.loss if trial.status == "finished" else None}
             for trial in found.trials
         ],
     }
+
+
+def _lengthened(plan: Plan, setting: Setting, longer: float) -> dict[str, Any]:
+    """A tuned learning rate may be near the highest that is stable, which falls as the run gets longer."""
+    if setting != plan.resizer.own(setting.batch_size):
+        setting = setting._replace(lr=rounded(setting.lr / math.sqrt(longer)))
+    return plan.resizer.changes(setting, longer)
 
 
 def in_words(plan: Plan, found: Survey, advice: dict[str, Any]) -> list[str]:
@@ -64,33 +80,68 @@ def in_words(plan: Plan, found: Survey, advice: dict[str, Any]) -> list[str]:
     cost = advice["examples_trained"] / plan.run_examples
     lines = [f"Measured, in {len(found.trials)} trials with the examples of {cost:.1f} runs:"]
     lines += [f"- {line}" for line in _measured(plan, found)]
+    lines += [f"- {line}" for line in _confirmed(found)]
     lines += ["Extrapolated:", *(f"- {line}" for line in _extrapolated(plan, found, advice)), ""]
+    if advice["unconfirmed_flags"]:
+        lines += [
+            f"Not confirmed, and may diverge in a whole run: the short trials' result. --budget "
+            f"{plan.budget_to_confirm} would test it.",
+            advice["unconfirmed_flags"],
+        ]
     if advice["longer_flags"]:
-        lines += [f"The longer run that should match batch {plan.own_size:,}:", advice["longer_flags"]]
-    return [*lines, "The run with as many examples as the recipe's:", advice["flags"]]
+        lines += [
+            f"Not confirmed, and may diverge: the longer run that should match batch {plan.own_size:,}.",
+            advice["longer_flags"],
+        ]
+    return [*lines, _LAST_HEADINGS[advice["outcome"]], advice["flags"]]
+
+
+def _confirmed(found: Survey) -> list[str]:
+    if found.confirmation is None:
+        return []
+
+    def ending(trial: Trial) -> str:
+        if trial.status == "finished":
+            return f"ended with validation {format_scores(trial.scores)}"
+        return "diverged" if trial.status == "diverged" else "fell far behind, and was stopped"
+
+    own, attempts = found.confirmation.own, found.confirmation.attempts
+    size = own.setting.batch_size
+    return [
+        f"At batch {size:,}, a whole run of {own.steps:,} updates with the recipe's own settings {ending(own)}.",
+        *(
+            f"A whole run of {each.setting.optimizer} at {_in_words(each.setting)} {ending(each)}."
+            for each in attempts
+        ),
+    ]
+
+
+def _in_words(setting: Setting) -> str:
+    warming = "" if setting.warmup is None else f" with a warm-up of {setting.warmup:.0%}"
+    return f"learning rate {setting.lr:.3g}{warming}"
 
 
 def _measured(plan: Plan, found: Survey) -> list[str]:
     lines = []
     for best, is_inside, _ in found.tuned:
-        name, size, lr, warmup = best.setting
+        name, size = best.setting.optimizer, best.setting.batch_size
         if best.status != "finished":
             lines.append(f"At batch {size:,}, {name} diverged at every rate that was tried.")
             continue
-        warming = "" if warmup is None else f" with a warm-up of {warmup:.0%}"
         sides = (
             "A higher and a lower rate did worse."
             if is_inside
             else "The budget ran out at the end of the rates tried, so its best rate is not known: raise --budget."
         )
         lines.append(
-            f"At batch {size:,}, {name} did best at rate {lr:.3g}{warming}: loss {best.loss:.4f}. {sides}"
+            f"In {best.steps:,} updates at batch {size:,}, {name} did best at {_in_words(best.setting)}: loss "
+            f"{best.loss:.4f}. {sides}"
         )
     if len(found.tuned) > 1:
         first, second = (each.best for each in found.tuned[:2])
         is_close = second.loss - first.loss < TOO_CLOSE * abs(first.loss)
         doubt = f", but {second.setting.optimizer} is too close to tell them apart" if is_close else ""
-        lines.append(f"The flags are for {first.setting.optimizer}, which has the lowest loss{doubt}.")
+        lines.append(f"In these trials {first.setting.optimizer} has the lowest loss{doubt}.")
     if match := found.match:
         lines.append(
             f"Batch {match.large:,} took {match.ratio:.1f} times the examples that batch {match.small:,} needs for "
@@ -103,19 +154,9 @@ def _measured(plan: Plan, found: Survey) -> list[str]:
 
 
 def _extrapolated(plan: Plan, found: Survey, advice: dict[str, Any]) -> list[str]:
-    lines, size, steps = [], advice["batch_size"], found.best.steps
-    if size != plan.size:
-        lines.append(
-            f"The rate for batch {size:,} lies between those found for {plan.small:,} and {plan.size:,}. To try it, "
-            f"run again with --batch-size {size}."
-        )
-    elif steps < (whole := plan.run_examples // size):
-        lines.append(
-            f"The rate and the warm-up are taken from trials of {steps:,} updates to a run of about {whole:,}."
-        )
+    lines, size = [], advice["batch_size"]
     if found.estimate is None:
         return [
-            *lines,
             f"No knee is given, and no longer run, because {found.no_knee}. A larger --budget makes the trials longer.",
         ]
     (knee, low, high), (smallest, largest) = found.estimate, found.estimate.useful
