@@ -226,7 +226,7 @@ def test_a_convolution_moves_as_its_matrix_does_in_any_layout(backend, second_mo
 
 
 @pytest.mark.parametrize("second_moment", [None, "long"])
-@pytest.mark.parametrize("blocks", [1, 3, (8, 2, 2)])
+@pytest.mark.parametrize("blocks", [1, 3, (8, 2, 2), (5, 4, 3)])
 def test_experts_and_blocks_of_rows_are_matrices_of_their_own(blocks, second_moment):
     def pieces(tensor):
         lengths = 12 // blocks if isinstance(blocks, int) else list(blocks)
@@ -386,9 +386,11 @@ def test_both_rates_move_and_keep_their_ratio_however_a_run_is_driven_and_resume
     assert resumed.applied_updates == 6
 
 
-def test_a_rate_of_its_own_beside_a_schedule_is_pointed_out():
-    with pytest.warns(UserWarning, match="stays at lr=0.0003, while Muon's rate follows"):
+def test_a_fixed_learning_rate_beside_a_schedule_is_refused_unless_it_is_given_as_a_schedule():
+    with pytest.raises(ValueError, match=r"would stay at lr=0\.0003.*lr_scale.*constant\(0\.0003\)"):
         mixed(SCHEDULE, {"lr": 3e-4})
+    run(optimizer := mixed(SCHEDULE, {"lr": ls.schedules.constant(3e-4)}), 2)
+    assert [group["lr"] for group in optimizer.param_groups] == [SCHEDULE(2), 3e-4]
 
 
 def test_the_state_is_plain_and_a_loaded_copied_or_pickled_run_goes_on_alike(tmp_path):
@@ -417,6 +419,9 @@ def test_the_state_is_plain_and_a_loaded_copied_or_pickled_run_goes_on_alike(tmp
         ((3,), {}, r"'w' has shape \(3,\)\. Put it in a group with .rule.: .adamw."),
         ((2, 3, 4), {}, "could be a convolution's or that of stacked matrices"),
         ((8, 3), {"row_blocks": 3}, "row_blocks=3 does not divide the 8 rows of parameter 'w'"),
+        ((8, 3), {"row_blocks": 10**15}, "does not divide the 8 rows"),
+        ((8, 3), {"row_blocks": 10**400}, "does not divide the 8 rows"),
+        ((8, 3), {"row_blocks": 2, "transposed": True}, "does not divide the 3 output columns"),
         ((8, 3), {"row_blocks": [4, 0, 4]}, "Each of row_blocks must be a whole number, at least 1"),
         ((8, 3), {"ns_coefficients": (1, 2)}, "three numbers, or three for each step"),
         ((8, 3), {"ns_steps": 2.5}, "whole number from 0 to 99"),

@@ -1,7 +1,6 @@
 """Muon."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any, Never
 
@@ -55,6 +54,7 @@ def after(weight: Value, grad: Value, state: State, c: Any) -> tuple[Value, Stat
 RULE = Rule(
     name="Muon",
     options=muon_options.OPTIONS,
+    optional=muon_options.OPTIONAL,
     dialects=muon_options.DIALECTS,
     check=muon_options.check,
     coefficients=coefficients,
@@ -77,6 +77,7 @@ class Muon(FusedOptimizer):
         w ← (1 − lr·weight_decay)·w − lr·s·X,  where s depends on the matrix's shape
 
     Embeddings, the output layer and vectors belong in a group with `"rule": "adamw"`: see `muon_groups`.
+    A group whose layers store their outputs as columns needs `"transposed": True`, which `muon_groups` sets.
     Under FSDP2 and tensor parallelism each matrix is orthogonalised by one rank.
 
     Args:
@@ -89,7 +90,7 @@ class Muon(FusedOptimizer):
         ns_coefficients: (α, β, γ), or one such triple for each step, of which the last repeats.
         eps: The least that d is divided by. A direction with a smaller norm gives a smaller step.
         ns_steps: How many Newton-Schulz steps to take.
-        adjust_lr_fn: s, for r rows and c columns: "original" is √max(1, r/c), "match_rms_adamw" is
+        adjust_lr_fn: s, for r outputs and c inputs: "original" is √max(1, r/c), "match_rms_adamw" is
             0.2·√max(r, c), "spectral_unclamped" is √(r/c), and "unit_rms" is √max(r, c). None is the dialect's.
         ns_dtype: What to iterate in, as a dtype or its name. "auto" takes the fastest way that is at least
             as close to exact arithmetic as the dialect's own.
@@ -100,9 +101,9 @@ class Muon(FusedOptimizer):
             a stack of matrices in its last two dimensions, as for experts. None flattens four or more
             dimensions, and refuses three.
         row_blocks: Treat blocks of rows as matrices of their own, as for a fused QKV. Either how many equal
-            blocks there are, or each one's number of rows.
+            blocks there are, or each block's number of rows. In a transposed group, the blocks are of columns.
         second_moment: NorMuon. Divide X by the root of a running mean square, and then restore its norm.
-            "row" keeps a value for each row, and "long" one for each index of the longer side.
+            "row" keeps a value for each output, and "long" one for each index of the longer side.
         beta2: The decay of that mean square.
         cautious_decay: Decay a weight only where the update also moves it towards zero.
         process_group: Under DDP, the replicas' group, such as `torch.distributed.group.WORLD`. Each rank then
@@ -178,10 +179,10 @@ class Muon(FusedOptimizer):
         group = super()._resolved(given, others)
         has_number = APPLIED not in given and new_group.as_schedule(group["lr"]) is None
         if has_number and RULE.of(group) is not RULE and new_group.as_schedule(self.defaults["lr"]):
-            warnings.warn(
-                f"This AdamW group stays at lr={group['lr']}, while Muon's rate follows the schedule. "
-                "For both to follow it, give the group an lr_scale in place of its lr.",
-                stacklevel=2,
+            raise ValueError(
+                f"This AdamW group would stay at lr={group['lr']}, while Muon's learning rate follows the "
+                "schedule. For both to follow the schedule, give the group an lr_scale in place of its lr. "
+                f"For a fixed learning rate, give it lr=ls.schedules.constant({group['lr']})."
             )
         return group
 

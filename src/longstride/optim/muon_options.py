@@ -8,7 +8,7 @@ import torch
 
 from longstride._values import as_number
 from longstride.rule.contract import Options
-from longstride.rule.matrices import SCALES, MatrixOptions
+from longstride.rule.matrices import SCALES, TRANSPOSED, MatrixOptions
 from longstride.rule.options import BETA, NOT_NEGATIVE, SHARED, OneOf, Option, Range, switch
 
 JORDAN = (3.4445, -4.7750, 2.0315)
@@ -50,6 +50,8 @@ def _coefficients(name: str, value: Any) -> tuple[Any, ...]:
 
 
 def _row_blocks(name: str, value: Any) -> int | tuple[int, ...]:
+    if isinstance(value, int) and not isinstance(value, bool) and value >= 1:
+        return value  # It may be too large for a float.
     if not (items := _items(value)):
         return int(_ROWS(name, value) or 0)
     return tuple(int(_ROWS(f"Each of {name}", rows) or 0) for rows in items)
@@ -78,6 +80,7 @@ OPTIONS = SHARED | {
     "beta2": Option(0.95, BETA),
     "cautious_decay": Option(False),
 }
+OPTIONAL = {TRANSPOSED: Option(False)}
 DIALECTS: dict[str, dict[str, Any]] = {
     "torch": {},
     "jordan": {"weight_decay": 0.0, "eps_clamp": False},
@@ -120,5 +123,6 @@ def for_matrices(options: Options) -> MatrixOptions:
         polynomials=(*triples, *triples[-1:] * steps)[:steps] or ((1.0, 0.0, 0.0),),
         dtype=None if dtype == "auto" else getattr(torch, dtype),
         scale=options["adjust_lr_fn"] or "original",
+        transposed=options[TRANSPOSED],
         **{name: options[name] for name in MatrixOptions._fields if name in OPTIONS},
     )

@@ -12,6 +12,9 @@ DIRECTION = "direction"
 SECOND_MOMENT = "second_moment"
 """The name of NorMuon's state. It is one flat vector for all of a tensor's matrices, and every rank has all of it."""
 
+TRANSPOSED = "transposed"
+"""The key of a group whose tensors store their outputs as columns. Other groups do not hold the key."""
+
 SCALES = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
@@ -23,7 +26,10 @@ Polynomials = tuple[tuple[float, float, float], ...]
 
 
 class Matrices(NamedTuple):
-    """A tensor, seen as `layers` matrices on top of each other, each of which is cut into blocks of rows."""
+    """A tensor, seen as `layers` matrices on top of each other, each of which is cut into blocks of rows.
+
+    Rows are outputs. For a transposed tensor, these are the sizes after its outputs have been made the rows.
+    """
 
     layers: int
     blocks: tuple[int, ...]
@@ -56,6 +62,7 @@ class MatrixOptions(NamedTuple):
     row_blocks: int | tuple[int, ...]
     second_moment: str | None
     beta2: float
+    transposed: bool = False
 
     def matrices(self, shape: Sequence[int], label: str = "a tensor") -> Matrices:
         """Raises if a tensor of this shape cannot be taken as matrices."""
@@ -70,12 +77,21 @@ class MatrixOptions(NamedTuple):
                 'Give its group "flatten": True for the first or False for the second, or use ls.muon_groups(model).'
             )
         is_stack = len(shape) > 2 and self.flatten is False
-        rows, columns = shape[-2:] if is_stack else (shape[0], math.prod(shape[1:]))
-        blocks = self.row_blocks
-        blocks = (rows // blocks,) * blocks if isinstance(blocks, int) else blocks
-        if sum(blocks) != rows:
-            raise ValueError(f"row_blocks={self.row_blocks} does not divide the {rows} rows of {label}.")
-        return Matrices(math.prod(shape[:-2]) if is_stack else 1, blocks, columns, is_stack)
+        rows, columns, *kernel = shape[-2:] if is_stack else shape
+        if self.transposed:
+            rows, columns = columns, rows
+        layers = math.prod(shape[:-2]) if is_stack else 1
+        return Matrices(layers, self._blocks(rows, label), columns * math.prod(kernel), is_stack)
+
+    def _blocks(self, rows: int, label: str) -> tuple[int, ...]:
+        """Each block's number of rows. A count is checked first, since the result has an item for each block."""
+        given = self.row_blocks
+        if isinstance(given, int) and rows % given == 0:
+            return (rows // given,) * given if rows else (0,)
+        if isinstance(given, int) or sum(given) != rows:
+            outputs = "output columns" if self.transposed else "rows"
+            raise ValueError(f"row_blocks={given} does not divide the {rows} {outputs} of {label}.")
+        return given
 
     def moment_lengths(self, matrices: Matrices) -> list[int]:
         """How many values of the second moment go with each block of one layer."""

@@ -7,19 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from longstride import _torch
 from longstride.backends.protocol import Entry
 from longstride.rule.matrices import SCALES, SECOND_MOMENT, MatrixOptions
 from longstride.step.matrices.iteration import Iteration
+from longstride.step.matrices.normalization import normalize
 
 # In elements. This bounds the iteration's temporaries, and on the CPU keeps them in cache.
 _AT_ONCE = {"cpu": 1 << 20}
 _AT_ONCE_ELSEWHERE = 1 << 25
 _ALIGNMENT = 64
-# A dead unit's momentum decays until its squares are subnormal, and a CPU multiplies those 50 times as slowly.
-_NEGLIGIBLE = 1e-15
 
 
 class Kind(NamedTuple):
@@ -97,21 +95,33 @@ class Stack:
         if not self._kind.size:
             return
         matrices, directions = options.matrices(shape), self._directions
-        if order[0] == 0 and not matrices.is_stack and options.second_moment != "long":
+        # For a whole matrix without a second moment, only the scale depends on which side has the outputs.
+        only_scale_differs = (
+            options.transposed
+            and (matrices.is_stack or len(shape) == 2)
+            and (len(matrices.blocks), options.second_moment) == (1, None)
+        )
+        if only_scale_differs:
+            matrices = matrices._replace(blocks=(matrices.columns,), columns=matrices.blocks[0])
+        elif options.transposed:
+            directions = directions.mT if matrices.is_stack else directions.transpose(1, 2)
+        elif order[0] == 0 and not matrices.is_stack and options.second_moment != "long":
             # The order of a matrix's columns makes no difference, so channels-last needs no copy.
             directions = directions.permute(0, *_shifted(order))
+        are_equal = len(set(matrices.blocks)) == 1
         for start, stop in self._runs(tensors):
             in_place = directions[start:stop]
             ordered = in_place.contiguous()
             layers = ordered.view(-1, sum(matrices.blocks), matrices.columns)
             if options.second_moment is None:
-                for block in _blocks(layers, matrices.blocks):
-                    self._replace(block, None)
+                for block in _blocks(layers, matrices.blocks, are_equal):
+                    self._replace(block, None, outputs_are_columns=only_scale_differs)
             else:
                 kept = [part.second_moment(tensors) for part in self.parts[start:stop]]
                 moments = torch.stack(kept)
-                by_block = _blocks(moments.view(len(layers), -1), options.moment_lengths(matrices))
-                for block, its_moments in zip(_blocks(layers, matrices.blocks), by_block, strict=True):
+                by_block = _blocks(moments.view(len(layers), -1), options.moment_lengths(matrices), are_equal)
+                blocks = _blocks(layers, matrices.blocks, are_equal)
+                for block, its_moments in zip(blocks, by_block, strict=True):
                     self._replace(block, its_moments)
                 moments = moments if skip is None else torch.where(skip, torch.stack(kept), moments)
                 _torch.copy_all(kept, list(moments))
@@ -127,17 +137,15 @@ class Stack:
                 yield from ((first, min(first + most, stop)) for first in range(start, stop, most))
             start = stop
 
-    def _replace(self, matrices: Tensor, moments: Tensor | None) -> None:
+    def _replace(self, matrices: Tensor, moments: Tensor | None, outputs_are_columns: bool = False) -> None:
         _, _, options, iteration = self._kind
         count, rows, columns = matrices.shape
-        scale, most = SCALES[options.scale](rows, columns), max(1, self._at_once // (rows * columns))
+        outputs, inputs = (columns, rows) if outputs_are_columns else (rows, columns)
+        scale, most = SCALES[options.scale](outputs, inputs), max(1, self._at_once // (rows * columns))
         *earlier, (a, b, c) = options.polynomials
         for first in range(0, count, most):
             some = matrices[first : first + most]
-            normalised = torch.empty(some.shape, dtype=iteration.dtype, device=some.device)
-            iteration.kernels.cast(some, normalised, _divisors(some, options))
-            if normalised.is_cpu and iteration.dtype == torch.float32:
-                normalised = functional.hardshrink(normalised, _NEGLIGIBLE)
+            normalised = normalize(some, options, iteration)
             if moments is None:
                 # In the last step's coefficients, the scale costs neither a pass nor a rounding.
                 update = iteration.run(normalised, (*earlier, (scale * a, scale * b, scale * c)))
@@ -148,26 +156,14 @@ class Stack:
                 torch.mul(update, scale * factors, out=some)
 
 
-def _blocks(layers: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
-    """Views of the blocks along the second dimension, with equal ones joined along the first."""
-    if len(set(lengths)) == 1:
+def _blocks(layers: Tensor, lengths: Sequence[int], are_equal: bool) -> Sequence[Tensor]:
+    """Views of the blocks along the second dimension. Equal blocks are joined along the first dimension.
+
+    The caller says whether the blocks of rows are equal, since unequal blocks can have equally long second moments.
+    """
+    if are_equal:
         return [layers.view(-1, lengths[0], *layers.shape[2:])]
     return layers.split(list(lengths), dim=1)
-
-
-def _divisors(matrices: Tensor, options: MatrixOptions) -> Tensor:
-    """What brings each matrix's singular values down to at most 1.
-
-    The norm is taken here, of the whole matrix, and not from the first stage's sums. Those cover all of a
-    tensor's blocks together, and their rounding depends on how the tensor is sharded.
-    """
-    dtype = torch.promote_types(matrices.dtype, torch.float32)
-    of_rows = torch.linalg.vector_norm(matrices, dim=2, keepdim=True, dtype=dtype)
-    norms = torch.linalg.vector_norm(of_rows, dim=1, keepdim=True)
-    if options.safety_factor != 1:
-        norms *= options.safety_factor
-    eps = max(options.eps, torch.finfo(dtype).tiny)  # So that a zero matrix stays zero.
-    return norms.clamp_(min=eps) if options.eps_clamp else norms.add_(eps)
 
 
 def _evening_out(update: Tensor, moments: Tensor, options: MatrixOptions) -> Tensor:
