@@ -74,7 +74,7 @@ def test_other_libraries_norm_layers_are_recognised():
 def test_a_misspelt_filter_is_named():
     with pytest.raises(ValueError, match=r"no_decay 'biases'.*Did you mean 'bias'"):
         ls.param_groups(small_model(), no_decay=["biases"])
-    with pytest.warns(UserWarning, match="matches no parameter"):
+    with pytest.raises(ValueError, match="matches no parameter"):
         ls.param_groups(small_model(), no_adapt=["*.gamma"])
     with pytest.raises(TypeError, match="not generator"):
         ls.param_groups(small_model().parameters())

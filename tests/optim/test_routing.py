@@ -116,6 +116,7 @@ def test_what_cannot_be_routed_is_refused():
         ls.muon_groups(nn.LazyLinear(3))
     with pytest.raises(ValueError, match="cannot set 'rule'"):
         ls.muon_groups(nn.Linear(3, 3), adamw={"rule": "muon"})
-    gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2))
-    with pytest.raises(ValueError, match="Conv1D has its outputs as columns"):
-        ls.muon_groups(gpt2, row_blocks={"*.c_attn.weight": 3})
+    with pytest.raises(ValueError, match="matches only parameters that go to AdamW"):
+        ls.muon_groups(Everything(), row_blocks={"lm_head.*": 2})
+    with pytest.raises(ValueError, match=r"'\*\.qkv\.weight' in row_blocks matches no parameter"):
+        ls.muon_groups(Everything(), row_blocks={"*.qkv.weight": 3})

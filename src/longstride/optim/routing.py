@@ -1,27 +1,14 @@
 """Decides which of a model's parameters Muon takes, and which go to AdamW."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
-from torch.nn.utils.parametrize import ParametrizationList
 
-from longstride.optim.groups import CONVOLUTIONS, Filter, declared_undecayed, select
-
-# In a parameter's own name, these words mark a table that is looked up or added, and never multiplied by.
-_TABLE_WORDS = {
-    "emb",
-    "embed",
-    "embedding",
-    "embeddings",
-    "pos",
-    "position",
-    "positional",
-    "table",
-    "token",
-    "tokens",
-}
+from longstride.optim.groups import Filter, select
+from longstride.optim.marks import declared_undecayed
+from longstride.optim.matrix_layouts import matrix_layouts
 
 
 def muon_groups(
@@ -35,7 +22,8 @@ def muon_groups(
     """Parameter groups for `ls.Muon`: first those that take Muon's steps, and then those that take AdamW's.
 
     Muon gets the hidden matrices, the convolutions and stacks of experts. AdamW gets all vectors, biases,
-    norms, depthwise filters and tables such as `pos_embed`, and whatever `no_muon` picks.
+    norms, depthwise filters, tables such as `pos_embed` and `A_log`, what the model exempts from weight decay,
+    and whatever `no_muon` picks. A group whose layers store their outputs as columns has `"transposed": True`.
 
     Args:
         model: The model, before or after it is wrapped or sharded.
@@ -63,22 +51,16 @@ def muon_groups(
     declared = declared_undecayed(model)
     undecayed = select(model, no_decay, "no_decay") | declared
     excluded = select(model, no_muon, "no_muon") | select(model, ("bias", "norm"), "") | declared
-    owners = {id(param): module for module, param in _owned(model)}
-    blocks = {
-        key: given
-        for pattern, given in (row_blocks or {}).items()
-        for key in select(model, pattern, "row_blocks")
-    }
+    layouts = {key: layout for key, layout in matrix_layouts(model).items() if key not in excluded}
+    for pattern, blocks in (row_blocks or {}).items():
+        if not (matched := select(model, pattern, "row_blocks") & layouts.keys()):
+            raise ValueError(
+                f"The pattern {pattern!r} in row_blocks matches only parameters that go to AdamW."
+            )
+        layouts |= {key: layouts[key] | {"row_blocks": blocks} for key in matched}
     groups: dict[tuple[bool, bool, str], dict[str, Any]] = {}
     for name, param in model.named_parameters():
-        owner = owners[id(param)]
-        options = None if id(param) in excluded else _as_matrices(owner, name, param)
-        if options is not None and id(param) in blocks:
-            if type(owner).__name__ == "Conv1D":
-                raise ValueError(
-                    f"row_blocks cannot split {name}: transformers' Conv1D has its outputs as columns."
-                )
-            options["row_blocks"] = blocks[id(param)]
+        options = layouts.get(id(param))
         key = (options is None, id(param) in undecayed, repr(options))
         options = {"rule": "adamw", **(adamw or {})} if options is None else options
         exemption = {"weight_decay": 0.0} if id(param) in undecayed else {}
@@ -86,22 +68,3 @@ def muon_groups(
         group["params"].append(param)
         group["param_names"].append(name)
     return [groups[key] for key in sorted(groups, key=lambda key: key[:2])]
-
-
-def _owned(module: nn.Module) -> Iterator[tuple[nn.Module, nn.Parameter]]:
-    """Each parameter with its layer, also where a parametrization such as `weight_norm` holds it for the layer."""
-    for layer in module.modules():
-        if not isinstance(layer, ParametrizationList):
-            holders = [layer, *getattr(layer, "parametrizations", {}).values()]
-            yield from ((layer, param) for holder in holders for param in holder.parameters(recurse=False))
-
-
-def _as_matrices(owner: nn.Module, name: str, param: nn.Parameter) -> dict[str, Any] | None:
-    """The options under which Muon takes a parameter, or None if it is no matrix."""
-    if param.ndim < 2 or param.size(0) == 1 or param.numel() == param.size(0):
-        return None
-    if isinstance(owner, CONVOLUTIONS):
-        return None if owner.groups > 1 and owner.groups == owner.in_channels else {"flatten": True}
-    if 1 in param.shape[:3] or _TABLE_WORDS.intersection(name.rpartition(".")[2].lower().split("_")):
-        return None
-    return {} if param.ndim == 2 else {"flatten": param.ndim > 3}
