@@ -154,6 +154,23 @@ def muon_takes_every_placement_with_balanced_work_and_two_exchanges():
         assert_near(whole(params), plain, 1e-6)
         assert (counts["all_to_all_single"], counts["matrices"]) == (2 * 2, 2 * 4), (placements, counts)
         assert counts["all_reduce"] <= 2 * 2  # For the second moments, and for `stats()`.
+        transposed_shards_move_as_whole_transposes_do(square, placements)
+
+
+def transposed_shards_move_as_whole_transposes_do(mesh, placements):
+    """With unequal blocks, and with gradients whose squares overflow."""
+    for options in ({"second_moment": None}, {"second_moment": "long", "row_blocks": (5, 2, 2)}):
+        options = OPTIONS | {"flatten": False, "max_grad_norm": None} | options
+        stored, params = placed([(6, 9), (3, 6, 9)], mesh, placements)
+        plain = [each.mT.clone() for each in stored]
+        optimizers = ls.Muon(plain, **options), ls.Muon([{"params": params, "transposed": True}], **options)
+        for step in range(2):
+            give_gradients(plain, step)
+            for param, weight in zip(params, plain, strict=True):
+                param.grad = distribute_tensor(1e25 * weight.grad.mT, mesh, placements, src_data_rank=None)
+            for optimizer in optimizers:
+                optimizer.step()
+        assert_near([each.mT for each in whole(params)], plain, 1e-5)
 
 
 def muon_makes_a_group_for_a_mesh_that_is_a_part_of_the_world():

@@ -113,6 +113,11 @@ def test_the_router_or_a_bias_shows_which_way_round_bare_matrices_are(is_transpo
     assert names_in(ls.muon_groups(model), transposed=True) == expected
 
 
+def test_a_module_can_declare_that_its_matrices_are_transposed():
+    model = module(own=module(w=(16, 24), is_transposed=True), head=nn.Linear(24, 3))
+    assert names_in(ls.muon_groups(model), transposed=True) == {"own.w"}
+
+
 MARKS = {
     "a flag on the parameter": lambda model: setattr(model.inner.weight, "_no_weight_decay", True),
     "options on the parameter": lambda model: setattr(model.inner.weight, "_optim", {"weight_decay": 0.0}),

@@ -63,7 +63,7 @@ def stores_outputs_as_columns(module: nn.Module) -> bool:
     if rows != columns and getattr(bias, "ndim", None) == 1:
         return bias.shape == (columns,)  # type: ignore[union-attr]
     if rows != columns and hasattr(module, "out_features"):
-        return module.out_features == columns
+        return bool(module.out_features == columns)
     return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
 
 

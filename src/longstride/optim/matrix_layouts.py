@@ -65,6 +65,9 @@ def _layout(
         return None if owner.groups > 1 and owner.groups == owner.in_channels else {"flatten": True}
     if 1 in param.shape[:3] or _is_table(owner, name, param):
         return None
+    if param.ndim <= 3 and isinstance(is_transposed := getattr(owner, "is_transposed", None), bool):
+        # transformers' experts multiply as this attribute says.
+        return ({"flatten": False} if param.ndim == 3 else {}) | ({TRANSPOSED: True} if is_transposed else {})
     if param.ndim == 2:
         return {TRANSPOSED: True} if name == "weight" and stores_outputs_as_columns(owner) else {}
     if param.ndim == 3 and _experts_are_transposed(owner, parent, name, param):
@@ -81,12 +84,12 @@ def _is_table(owner: nn.Module, name: str, param: nn.Parameter) -> bool:
     words, class_words = words_in(name), words_in(type(owner).__name__)
     if words & _TABLE_WORDS:
         return True
+    if isinstance(owner, nn.Linear):
+        return False
     if param.ndim == 2 and any(isinstance(each, LISTS) and layers_in(each) for each in _near(owner)):
         return True  # Beside the blocks, it is an embedding or an output layer.
     if any(map(layers_in, owner.children())):
         return not words & _MATRIX_WORDS
-    if isinstance(owner, nn.Linear):
-        return False
     if param.ndim == 3 and not (words | class_words) & _MATRIX_WORDS:
         return True  # Such as XLNet's (width, heads, head width), which is no stack of matrices.
     return bool(class_words & {"embed", "embedding", "embeddings", "position", "positional", "quantizer"})
@@ -102,8 +105,6 @@ def _experts_are_transposed(
     owner: nn.Module, parent: nn.Module | None, name: str, param: nn.Parameter
 ) -> bool:
     """Whether a stack has the shape (experts, inputs, outputs)."""
-    if isinstance(is_transposed := getattr(owner, "is_transposed", None), bool):
-        return is_transposed  # transformers multiplies as this attribute says.
     own = dict(owned_by(owner))
     experts, rows, columns = param.shape
     for bias in (own.get(f"{name}_bias"), own.get(name.replace("weight", "bias")), own.get(f"b{name[1:]}")):
