@@ -185,7 +185,7 @@ def test_each_key_is_written_once(path):
     log, optimizer = mlperf.Log(path), torch.optim.AdamW(groups())
     for _ in range(2):
         log.hyperparameters(optimizer, BERT, benchmark="bert", global_batch_size=8)
-    with pytest.warns(UserWarning, match="global_batch_size is now 16"):
+    with pytest.raises(ValueError, match="global_batch_size is now 16"):
         log.hyperparameters(optimizer, BERT, benchmark="bert", global_batch_size=16)
     assert logged(path)["global_batch_size"] == 8
 

@@ -44,6 +44,11 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail unless the one element of `condition` is true. The host does not wait, so a CUDA graph can capture this."""
+    torch._assert_async(condition, message)
+
+
 def is_flattened(param: Tensor) -> bool:
     """Whether FSDP1 has cut `param` out of, or joined it into, a flat buffer."""
     return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)

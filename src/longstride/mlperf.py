@@ -104,6 +104,12 @@ class Log:
         else:
             values |= _resnet_keys(optimizer, curve, steps_per_epoch)
 
+        for key, value in values.items():
+            if self._logged.get(key, value) != value:
+                raise ValueError(
+                    f"{key} is now {value}, but a key may appear once and the log has {self._logged[key]}. "
+                    "The log would misreport the run: start a new log."
+                )
         if curve is None and _on_rank_zero():
             warnings.warn(
                 f"MLPerf's keys describe a linear warm-up from 0 and a polynomial decay, which {rates!r} is "
@@ -113,11 +119,6 @@ class Log:
         for key, value in values.items():
             if key not in self._logged:
                 self._write("POINT_IN_TIME", key, value, {})
-            elif self._logged[key] != value:
-                message = (
-                    f"{key} is now {value}, but a key may appear once and the log has {self._logged[key]}."
-                )
-                warnings.warn(message, stacklevel=2)
 
     def _write(self, event_type: str, key: str, value: Any, metadata: dict[str, Any]) -> None:
         if not isinstance(key, str):

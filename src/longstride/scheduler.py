@@ -1,5 +1,6 @@
 """Driving any hyper-parameter of any optimizer with a schedule."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,8 @@ from longstride._values import as_number
 from longstride.schedules import Schedule, constant, scale, shift, updates
 from longstride.schedules.arguments import length
 from longstride.schedules.foreign import ScheduleLike, as_schedule
-from longstride.step.rates import warn_if_over
+from longstride.step.lr_scale import scale_of
+from longstride.step.rates import refuse_epochs, refuse_if_over
 
 _STATE_VERSION = 1
 
@@ -22,8 +24,9 @@ class Scheduler(LRScheduler):
     """Write a schedule's values into an optimizer's groups, as one of torch's schedulers would.
 
     At position `k`, group `i` gets `schedule(k)·initial[i] / initial[0]`: the first group has the
-    schedule's value, and the others keep their ratio to it. A group's `lr_scale` multiplies its rate too.
-    Building the scheduler writes the values for update 0; call `step()` after each update.
+    schedule's value, and the others keep their ratio to it. A group's `lr_scale` multiplies its rate too,
+    here or in the step of one of our optimizers. Building the scheduler writes the values for update 0; call
+    `step()` after each update.
 
     To resume, load the states of both the optimizer and the scheduler, in either order.
 
@@ -46,6 +49,11 @@ class Scheduler(LRScheduler):
     """
 
     last_epoch: Any
+    # As they were at the last write: the first group, which loading the optimizer replaces, and the groups' scales.
+    _first_group_id: int | None = None
+    _scales: Sequence[float] = ()
+    # The learning rate that an earlier scheduler had left in the first group, until this scheduler's first step.
+    _rate_found: float | None = None
 
     # LRScheduler.__init__ is not called: it knows only "lr", and polices an order of calls that does
     # not matter here.
@@ -77,8 +85,12 @@ class Scheduler(LRScheduler):
         inner = updates.unwrapped(optimizer)
         position = updates.applied_updates(inner) if follow_updates else 0
         self._values_at(position, self._initial_values())
-        self._warn_if_over(position)
+        self._refuse_if_over(position, self._first_rate())
+        if "initial_lr" in optimizer.param_groups[0]:
+            self._rate_found = self._first_rate()
         if follow_updates:
+            for each in self._schedule if isinstance(self._schedule, list) else [self._schedule]:
+                refuse_epochs(each)
             updates.watch(inner)
         self._go_to(position)
 
@@ -90,8 +102,11 @@ class Scheduler(LRScheduler):
             position = updates.applied_updates(updates.unwrapped(self.optimizer))
         else:
             position = self.last_epoch + 1
+        if k is None and self._optimizer_was_loaded():
+            # The update that has just been taken was the first after the load.
+            self._refuse_if_over(self.last_epoch or max(0, position - 1), self._first_rate())
         self._go_to(position)
-        self._step_count += 1
+        self._step_count, self._rate_found = self._step_count + 1, None
 
     def get_lr(self) -> list[Any]:
         """Each group's learning rate at the current position, whatever the key."""
@@ -129,11 +144,17 @@ class Scheduler(LRScheduler):
         if state_dict["key"] != self._option.key:
             raise ValueError(f"This state is for {state_dict['key']!r}, not {self._option.key!r}.")
         saved, groups = list(state_dict["initial_values"]), self.optimizer.param_groups
-        if len(saved) > len(groups):
-            raise ValueError(f"This state is for {len(saved)} groups, but the optimizer has {len(groups)}.")
-        self._go_to(
-            length("last_epoch", state_dict["last_epoch"]), saved + self._initial_values()[len(saved) :]
-        )
+        if len(saved) > len(groups) and not (self._optimizer_was_loaded() or self._rate_found is not None):
+            raise ValueError(
+                f"This state is for {len(saved)} groups, but the optimizer has {len(groups)}. If the groups have "
+                "been joined since, load the optimizer's state first."
+            )
+        position = length("last_epoch", state_dict["last_epoch"])
+        if self._optimizer_was_loaded():
+            self._refuse_if_over(position, self._first_rate())
+        elif self._rate_found is not None:
+            self._refuse_if_over(position, self._rate_found)
+        self._go_to(position, self._fitted(saved))
         if self._follow_updates:
             count = int(state_dict.get("applied_updates", self.last_epoch))
             updates.set_applied_updates(updates.unwrapped(self.optimizer), count)
@@ -144,10 +165,28 @@ class Scheduler(LRScheduler):
             # A copied or unpickled optimizer has lost its hooks.
             updates.watch(updates.unwrapped(self.optimizer))
 
-    def _warn_if_over(self, position: float) -> None:
-        group = self.optimizer.param_groups[0]
-        if position and self._option.key == "lr" and (schedule := self._first_schedule()) is not None:
-            warn_if_over(schedule, int(position), float(group["lr"]), group.get("lr_scale", 1.0))
+    def _fitted(self, saved: list[float]) -> list[float]:
+        """The initial values to go on with. Groups may have been added since the save, or divided in another way."""
+        live, groups = self._initial_values(), self.optimizer.param_groups
+        if self._option.key == "lr":
+            live = [float(group.get("initial_lr", value)) for group, value in zip(groups, live, strict=True)]
+        pairs = zip(saved, live, strict=False)
+        same_ratios = all(math.isclose(old * live[0], new * saved[0], rel_tol=1e-6) for old, new in pairs)
+        if len(saved) == len(live) or (len(saved) < len(live) and same_ratios):
+            return saved + live[len(saved) :]
+        return live
+
+    def _optimizer_was_loaded(self) -> bool:
+        return id(self.optimizer.param_groups[0]) != self._first_group_id
+
+    def _first_rate(self) -> float:
+        return float(self.optimizer.param_groups[0].get("lr") or 0) if self._option.key == "lr" else 0.0
+
+    def _refuse_if_over(self, position: float, saved_rate: float) -> None:
+        """A run that has ended under this schedule has saved the rate that the schedule gives."""
+        if self._option.key == "lr" and (schedule := self._first_schedule()) is not None:
+            scale = self.optimizer.param_groups[0].get("lr_scale", 1.0)
+            refuse_if_over(schedule, int(position), saved_rate, scale)
 
     def _go_to(self, position: float, initial: list[float] | None = None) -> None:
         initial = initial or self._initial_values()
@@ -159,12 +198,18 @@ class Scheduler(LRScheduler):
             if self._option.key == "lr":
                 groups[index]["initial_lr"] = initial[index]
         self._initial, self.last_epoch = initial, position
+        self._first_group_id = id(groups[0])
         if self._option.key == "lr":
-            self.base_lrs = list(initial)
+            self.base_lrs, self._scales = list(initial), list(map(scale_of, groups))
 
     def _initial_values(self) -> list[float]:
         """The known initial values, and then those of any groups added since."""
         groups, initial = self.optimizer.param_groups, list(self._initial)
+        if any(scale_of(group) != old for group, old in zip(groups, self._scales, strict=False)):
+            # A loaded state may have the groups' ratios in their initial rates, where the live groups had scales.
+            initial = [
+                float(group.get("initial_lr", old)) for group, old in zip(groups, initial, strict=False)
+            ]
         for group in groups[len(initial) :]:
             value = self._option.read(group)
             if self._option.key == "lr" and "initial_lr" in group:
@@ -199,6 +244,7 @@ class Scheduler(LRScheduler):
                     f"Group {index} already follows a schedule, given as lr=. Either drop the Scheduler, "
                     "or give the optimizer a number as its lr."
                 )
+        # Our optimizers show a scale of 1 here, and apply the real scale in their step.
         return {index: value * groups[index].get("lr_scale", 1.0) for index, value in values.items()}
 
     def _ratio(self, initial: list[float], index: int) -> float:
@@ -220,8 +266,8 @@ class Scheduler(LRScheduler):
         first = self._first_schedule()
         if first is None:
             return constant(float(self._option.read(group)))
-        if self._option.key == "lr" and "lr_scale" in group:
-            first = scale(first, group["lr_scale"])
+        if self._option.key == "lr" and scale_of(group) != 1:
+            first = scale(first, scale_of(group))
         return shift(first, steps=-self.last_epoch) if self.last_epoch else first
 
 

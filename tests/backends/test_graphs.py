@@ -5,7 +5,6 @@ replays exactly those, with no other Python. That tests our book-keeping, not CU
 """
 
 import copy
-import math
 
 import pytest
 import torch
@@ -28,6 +27,9 @@ from tests.support import (
 )
 
 SCHEDULE = ls.schedules.warmup(ls.schedules.cosine(0.05, 0.01, steps=12), steps=4, start=0.01)
+spoils_a_gpu = pytest.mark.skipif(
+    HAS_GPU, reason="a failed assertion on a GPU ends all of the process's work there"
+)
 
 
 class Recorder(TorchDispatchMode):
@@ -40,6 +42,12 @@ class Recorder(TorchDispatchMode):
         if name == "copy_":
             self.work.append(lambda: function(*args))
             return args[0]
+        if name == "eq":
+            result = function(*args)
+            self.work.append(lambda: result.copy_(function(*args)))
+            return result
+        if name == "_assert_async":
+            return self.work.append(lambda: function(*args))
         if not (function.is_view or "empty" in name or "record_function" in name):
             self.unrecorded.append(name)
         return function(*args, **kwargs or {})
@@ -141,20 +149,16 @@ def test_eager_steps_and_copies_go_on_between_replays():
     assert type(twin.param_groups[0]) is dict
 
 
-def test_past_the_end_of_the_table_nothing_moves_and_every_question_says_so(monkeypatch):
+@spoils_a_gpu
+def test_a_replay_past_the_end_of_the_table_fails_and_moves_nothing(monkeypatch):
     monkeypatch.setattr(rates, "_LOOK_AHEAD", 4)
     endless = ls.schedules.inverse_sqrt(0.05, timescale=2)
     with pytest.warns(UserWarning, match="rates up to update 3 only"):
         captured = Captured(lr=endless)
-    assert_same(captured.replay(5), run(eager(lr=endless), 4))
-    assert math.isnan(captured.group()["lr"])
-    with pytest.raises(RuntimeError, match="2 steps moved nothing"):
-        _ = captured.optimizer.applied_updates
-    with pytest.warns(UserWarning, match="2 steps moved nothing"):
-        captured.optimizer.state_dict()
-    with pytest.warns(UserWarning, match="2 steps moved nothing"):
-        run(captured.optimizer, 3, first=4)
-    assert_same(captured.params, run(eager(lr=endless), 7))
+    captured.replay(3)
+    with pytest.raises(RuntimeError, match="out of date"):
+        captured.replay(1, first=4)
+    assert_same(captured.params, run(eager(lr=endless), 4))
 
 
 def test_eager_steps_extend_the_table_for_as_long_as_the_run_goes(monkeypatch):
@@ -166,13 +170,46 @@ def test_eager_steps_extend_the_table_for_as_long_as_the_run_goes(monkeypatch):
     assert optimizer.param_groups[0]["lr"].item() == endless(11)
 
 
-def test_after_a_load_an_old_graph_is_retired_with_a_warning():
+def test_after_a_load_a_new_capture_goes_on():
     captured = Captured()
-    with pytest.warns(UserWarning, match="no longer move anything"):
+    with pytest.warns(UserWarning, match="now fail if they are replayed"):
         captured.optimizer.load_state_dict(captured.optimizer.state_dict())
+    run(captured.optimizer, 1, first=1)
+    captured.grads = [param.grad for param in captured.params]
+    captured.graph = capture(captured.optimizer)
+    assert_same(captured.replay(2, first=2), run(eager(), 4))
+
+
+@spoils_a_gpu
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda optimizer: optimizer.load_state_dict(optimizer.state_dict()),
+        lambda optimizer: optimizer.add_param_group({"params": tensors()}),
+    ],
+    ids=["load", "add"],
+)
+def test_a_replay_of_an_outdated_graph_fails(change):
+    captured = Captured()
+    with pytest.warns(UserWarning, match="now fail if they are replayed"):
+        change(captured.optimizer)
     before = snapshot(captured.optimizer)
-    captured.replay(1)
+    with pytest.raises(RuntimeError, match="out of date"):
+        captured.replay(1)
     assert snapshot(captured.optimizer) == before
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_replays_apply_an_lr_scale_and_a_change_of_it(as_tensor):
+    rate = torch.tensor(0.5, device=device_of("triton")) if as_tensor else 0.5
+    captured = Captured("SGD", lambda optimizer: optimizer.param_groups[0].update(lr_scale=0.5), lr=rate)
+    reference = eager("SGD", lr=0.5)
+    run(reference, 1)
+    for step, scale in enumerate((0.5, 0.25, 1.0), start=1):
+        if step > 1:
+            captured.group()["lr_scale"] = scale
+        reference.param_groups[0]["lr"] = 0.5 * scale
+        assert_same(captured.replay(1, first=step), run(reference, 1, first=step))
 
 
 def test_a_capture_that_would_be_wrong_is_refused():

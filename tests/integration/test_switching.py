@@ -265,12 +265,16 @@ def test_a_schedule_takes_its_position_from_the_peers_count_and_keeps_its_scales
     assert [group["lr"] for group in ours.param_groups] == [schedule(4), schedule(4) / 2]
 
 
-def test_a_schedule_warns_if_the_peer_kept_no_count():
+def test_a_schedule_must_be_placed_if_the_peer_kept_no_count():
     theirs, schedule = torch.optim.SGD(groups(), momentum=0.9), ls.schedules.linear(1.0, 0.0, steps=10)
     run(theirs, 4)
-    with pytest.warns(UserWarning, match="no count of updates"):
-        ours = taking_over(ls.SGD, theirs, lr=ls.schedules.shift(schedule, steps=-4))
-    assert ours.param_groups[0]["lr"] == schedule(4)
+    with pytest.raises(ValueError, match="no count of updates"):
+        taking_over(ls.SGD, theirs, lr=schedule)
+    for place in (0, 4):
+        ours = taking_over(ls.SGD, theirs, lr=ls.schedules.shift(schedule, steps=-place))
+        assert ours.param_groups[0]["lr"] == schedule(place)
+    assert taking_over(ls.SGD, theirs, lr=lambda _: theirs.defaults["lr"]).applied_updates == 0
+    assert taking_over(ls.SGD, torch.optim.SGD(groups(), momentum=0.9), lr=schedule).applied_updates == 0
 
 
 def test_the_count_of_a_following_scheduler_is_taken_over():

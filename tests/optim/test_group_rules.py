@@ -61,14 +61,16 @@ def test_it_saves_loads_and_pickles_and_refuses_a_state_under_another_rule():
     assert snapshot(plain) == before
 
 
-def test_its_options_are_adamws_and_any_other_name_stays_the_users_own_key():
+def test_its_options_are_adamws_and_an_unknown_rule_is_refused():
     with pytest.raises(ValueError, match=r"betas\[1\] must be"):
         ls.SGD([{"params": tensors(), "rule": "adamw", "betas": (0.9, 1.0)}])
-    with pytest.warns(UserWarning, match="'rule' is kept, but has no effect.*Did you mean 'adamw'"):
-        labelled = build("SGD", [{"params": tensors(), "rule": "AdamW"}])
-    listed = build("SGD", [{"params": tensors(), "rule": ["any", "value"]}])
-    assert_same(run(labelled, 2), run(build("SGD", tensors()), 2))
-    assert_same(run(listed, 2), params_of(labelled))
+    for name in ("AdamW", "adam", ls.AdamW, ["any", "value"]):
+        with pytest.raises(ValueError, match=r"Unknown rule .*Choose from: adamw"):
+            build("SGD", [{"params": tensors(), "rule": name}])
+    for name in ("sgd", None):
+        assert_same(
+            run(build("SGD", [{"params": tensors(), "rule": name}]), 2), run(build("SGD", tensors()), 2)
+        )
 
 
 @every_backend

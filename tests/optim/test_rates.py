@@ -37,7 +37,7 @@ def test_groups_follow_the_schedule_scaled_or_their_own_rate(backend):
         {"params": [weight], **extra} for weight, extra in zip(scalars(4, backend), extras, strict=True)
     ]
     optimizer = ls.SGD(groups, SCHEDULE, backend=backend)
-    assert moves(optimizer, 8) == [RATES, [rate / 2 for rate in RATES], [2.0] * 8, [1, 2, 3, 4, 5, 6, 7, 8]]
+    assert moves(optimizer, 8) == [RATES, [rate / 2 for rate in RATES], [1.0] * 8, [1, 2, 3, 4, 5, 6, 7, 8]]
     assert [group["lr"] for group in optimizer.param_groups] == [0.0, 0.0, 2.0, 9.0]
     assert (optimizer.applied_updates, optimizer.skipped_updates) == (8, 0)
 

@@ -162,12 +162,23 @@ def test_a_wrappers_keys_and_state_survive_a_save_and_change_no_step(name):
 
 @pytest.mark.parametrize(
     ("key", "message"),
-    [("weight_deacy", "Did you mean 'weight_decay'"), ("trust_coeff", "'trust_coefficient'")],
+    [
+        ("weight_deacy", "Did you mean 'weight_decay'"),
+        ("trust_coeff", "here it is 'trust_coefficient'"),
+        ("beta1", "here it is 'betas'"),
+        ("LR", "Did you mean 'lr'"),
+        ("lr_scales", "Did you mean 'lr_scale'"),
+        ("rules", "Did you mean 'rule'"),
+    ],
 )
-def test_a_key_that_looks_meant_as_an_option_is_kept_and_pointed_out(key, message):
-    with pytest.warns(UserWarning, match=f"{key}' is kept, but has no effect.*{message}"):
-        optimizer = build("LARS", [{"params": tensors(), key: 0.5}])
-    assert optimizer.param_groups[0][key] == 0.5
+def test_a_key_that_looks_meant_as_an_option_is_refused(key, message):
+    with pytest.raises(ValueError, match=f"{key}', which would have no effect.*{message}"):
+        build("LAMB" if key == "beta1" else "LARS", [{"params": tensors(), key: 0.5}])
+
+
+def test_such_a_key_is_the_users_own_where_the_group_also_sets_the_option():
+    optimizer = build("LARS", [{"params": tensors(), "wd": 0.5, "weight_decay": 0.01}])
+    assert optimizer.param_groups[0]["wd"] == 0.5
     assert_same(run(optimizer, 2), run(build("LARS", tensors()), 2))
 
 

@@ -83,11 +83,15 @@ def test_wrapped_torch_scheduler_pickles_in_mid_run():
         schedule.to_config()
 
 
-def test_torch_scheduler_with_a_curve_for_each_group_warns():
-    with warnings.catch_warnings(action="error"):
-        simulate(lr_scheduler.CosineAnnealingLR(sgd(1.0, 0.1), 5), 20)
-    with pytest.warns(UserWarning, match="only the first group"):
-        simulate(lr_scheduler.LambdaLR(sgd(1.0, 0.1), [lambda k: 1, lambda k: 0.5**k]), 3)
+def test_torch_scheduler_with_a_curve_for_each_group_can_be_previewed_but_not_followed():
+    assert schedules.scale(lr_scheduler.CosineAnnealingLR(sgd(1.0, 0.1), 5), 2)(10) == pytest.approx(2)
+    uneven = lr_scheduler.CosineAnnealingLR(sgd(1.0, 0.1), 2, eta_min=0.1)
+    assert simulate(uneven, 3) == pytest.approx([1, 0.55, 0.1])
+    schedule = schedules.scale(uneven, 1)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"From update 1 on.* in proportion"):
+            schedule(2)
+        schedule = pickle.loads(pickle.dumps(schedule))
 
 
 def test_what_cannot_be_simulated_is_refused():

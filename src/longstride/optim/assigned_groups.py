@@ -47,6 +47,7 @@ def adopt(
         group = resolve(given, accepted)
         if not isinstance(group["params"], list) or not all(isinstance(p, Tensor) for p in group["params"]):
             raise TypeError(f"The 'params' of group {index} in param_groups must be a list of tensors.")
+        new_group.check_schedule(group, counts[0], [*schedules.values(), *earlier_schedules.values()])
         first = group["params"][0] if group["params"] else None
         if (former := former_groups.get(id(first))) is None:
             likely = default_schedule if first is None else earlier_schedules.get(first, default_schedule)

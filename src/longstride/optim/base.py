@@ -1,6 +1,5 @@
 """What all the optimizers share: groups, the one `step`, and saving and loading."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from operator import is_
 from typing import Any, ClassVar, overload
@@ -12,16 +11,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from longstride import _torch
 from longstride.backends.control import NORM, Signals
-from longstride.optim import assigned_groups, loading, new_group, options, stats
-from longstride.optim.depth import DEPTH
+from longstride.optim import assigned_groups, loaded_rates, loading, new_group, options, stats
 from longstride.rule.contract import Group, Options, Rule
 from longstride.rule.options import STATE_DTYPE, switch
+from longstride.step import lr_scale
 from longstride.step import state as states
 from longstride.step.counts import APPLIED, SKIPPED
 from longstride.step.gather import keys_of
+from longstride.step.lr_scale import LR_SCALE, NEUTRAL, Neutral
 from longstride.step.narrow_state import ORDER
 from longstride.step.plan import Deferred
-from longstride.step.rates import Schedule, rate_or_nan, warn_if_over
+from longstride.step.rates import Schedule
 from longstride.step.settings import SettingsReader
 from longstride.step.stepper import Stepper
 
@@ -29,14 +29,9 @@ LearningRate = float | Tensor | Schedule
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """A subclass names its rule, and hands its constructor's `locals()` to this one.
-
-    With `_applies_lr_scale`, or if it comes from `layer_decay`, a new group whose rate is a number has its
-    `lr_scale` multiplied into that and removed. Otherwise the key waits for a scheduler, as it does in timm.
-    """
+    """A subclass names its rule, and hands its constructor's `locals()` to this one."""
 
     _rule: ClassVar[Rule]
-    _applies_lr_scale: ClassVar[bool] = False
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         given = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
@@ -109,15 +104,14 @@ class FusedOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, which may set any option but `dialect`, `backend` and `max_grad_norm`.
 
-        Its `lr` may be a schedule of its own, and its `lr_scale` multiplies a schedule. With `"rule": "adamw"`
-        it takes AdamW's steps and AdamW's options, whatever this optimizer is.
+        Its `lr` may be a schedule of its own, and its `lr_scale` multiplies any learning rate, once. With
+        `"rule": "adamw"` it takes AdamW's steps and AdamW's options, whatever this optimizer is.
         """
         groups = self._groups()
         applied, skipped = self._counter.read()
         group = self._resolved(param_group, groups)
         schedule = new_group.schedule_of(group, new_group.as_schedule(self.defaults["lr"]))
-        if callable(group["lr"]) and schedule not in self._counter.rates.schedules:
-            warn_if_over(group["lr"], applied, rate_or_nan(group["lr"], 0))
+        new_group.check_schedule(group, applied, self._counter.rates.schedules)
         group["lr"] = new_group.first_rate(schedule or group["lr"], applied, group, groups)
         # torch's checks of the parameters, which append the group if it passes.
         super().add_param_group(group)
@@ -130,6 +124,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._counter.groups.append(param_group)
         self._counter.rates.schedules.append(schedule)
         self._counter.publish(applied, skipped, first=len(groups) - 1)
+        self._hold_scales()
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -157,13 +152,11 @@ class FusedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, as tensors and plain values. Of a schedule it holds only the position."""
         self._groups()
-        if message := self._counter.dropped_message():
-            warnings.warn(message, stacklevel=2)
 
         def make_plain(_: Any, saved: dict[str, Any]) -> None:
             self._groups()  # A hook may have changed them.
             for group, plain in zip(saved["param_groups"], self._counter.plain_values(), strict=True):
-                group.update(plain)
+                group.update(plain | lr_scale.in_plain(group))
                 if any(ORDER in saved["state"].get(index, ()) for index in group["params"]):
                     group.setdefault(STATE_DTYPE, "float32")  # The key has been removed since the last step.
                 group.update(loading.identity(self._rule, group))
@@ -188,19 +181,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         # hooks have seen the dict and before they see the result.
         def translate(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             live = self._groups()
-            groups, loaded = loading.read(
-                saved, self._rule, live, has_schedule=any(self._counter.rates.schedules)
-            )
             schedules = self._counter.rates.schedules
-            for group, ours, schedule in zip(groups, live, schedules, strict=True):
-                if self._applies_lr_scale or DEPTH in ours:
-                    loading.match_lr_scale(group, ours, has_schedule=schedule is not None)
+            groups, loaded = loading.read(saved, self._rule, live, schedules)
             SettingsReader(self._rule).read(groups)
-            for group, schedule in zip(groups, schedules, strict=True):
-                if schedule and warn_if_over(
-                    schedule, group[APPLIED], group["lr"], group.get("lr_scale", 1.0)
-                ):
-                    break
+            loaded_rates.fit(self._rule, groups, live, schedules)
             state.update(loaded)
             self._stepper.leave_device(because="A state has been loaded")
             rates.extend(group["lr"] for group in self.param_groups)
@@ -253,6 +237,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self.defaults["lr"] = new_group.FirstRate(ours["default_schedule"])
             for group in (self.defaults, *self.param_groups):
                 group.update(options.completed(self._rule, group))
+            loaded_rates.fit_unpickled(self._rule, self.param_groups, ours["schedules"], self.defaults["lr"])
         self._stepper.forget()
 
     def _step(self, *, defer: bool = False) -> Deferred:
@@ -276,14 +261,20 @@ class FusedOptimizer(torch.optim.Optimizer):
             assigned_groups.adopt(
                 groups, self._stepper, self._resolved, default_schedule, self._earlier_schedules
             )
+        self._hold_scales()
         return groups
+
+    def _hold_scales(self) -> None:
+        """Leave to the step each `lr_scale` that has been given or assigned beside a number or a tensor."""
+        for group, schedule in zip(self._counter.groups, self._counter.rates.schedules, strict=True):
+            if schedule is None and type(scale := group.get(LR_SCALE, NEUTRAL)) is not Neutral:
+                options.stored(self._rule, LR_SCALE, scale)
+                lr_scale.hold(group, keeps_key=loaded_rates.keeps_scale_key(self._rule, group))
 
     def _resolved(self, given: Any, others: Sequence[Group]) -> Group:
         group = new_group.resolved(given, self._rule, self.defaults, others, self.backend)
         if self._rule.of(group) is self._rule:
             self._check_new_group(group)
-        if self._applies_lr_scale or DEPTH in group:
-            new_group.apply_lr_scale(group)
         return group
 
     def _schedule_of(self, group_index: int) -> Schedule | None:
@@ -291,8 +282,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         return self._counter.rates.schedules[group_index]
 
     def _counts(self) -> tuple[int, int]:
-        if message := self._counter.dropped_message():
-            raise RuntimeError(message)
         self._groups()
         return self._counter.read()
 

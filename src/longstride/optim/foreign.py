@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from longstride.rule.contract import Group, Rule
+from longstride.step.lr_scale import scale_of
 
 
 class _Source(NamedTuple):
@@ -110,8 +111,8 @@ def _translated(saved: Group, source: _Source, rule: Rule, live: Group) -> Group
     if "ns_dtype" in rule.options:
         group["ns_dtype"] = live["ns_dtype"]  # Like the back end, it says how to compute and not what.
     if "lr_scale" in live:
-        # It goes with the schedule, which stays.
-        group["lr_scale"] = live["lr_scale"]
+        # Other libraries' optimizers have no such option, so the live group's stays.
+        group["lr_scale"] = scale_of(live)
     its_options = f"{source.keys} {source.later}".split()
     for key, value in saved.items():
         name = _RENAMED.get(key, key)

@@ -1,7 +1,6 @@
 """Reads a saved optimizer state: checks all of it against the live optimizer, and changes nothing."""
 
 import math
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,16 +13,19 @@ from torch import Tensor
 from longstride._values import as_number
 from longstride.backends.protocol import STEP
 from longstride.optim import foreign, options
-from longstride.optim.groups import regrouped
+from longstride.optim.migration import WRAPPERS, migrated
 from longstride.rule import codecs
 from longstride.rule.contract import Group, Rule
 from longstride.rule.matrices import SECOND_MOMENT
 from longstride.rule.narrow import CODES, SCALES
 from longstride.rule.options import STATE_DTYPE
-from longstride.step import narrow_state
+from longstride.schedules import shift
+from longstride.step import lr_scale, narrow_state
 from longstride.step import state as states
 from longstride.step.counts import APPLIED, SKIPPED
 from longstride.step.gather import keys_of, label_of
+from longstride.step.lr_scale import LR_SCALE, VERSION
+from longstride.step.rates import Schedule, rate_or_nan
 
 FORMAT_VERSION = 2
 """That of a group with a `state_dtype`. Any other is still written as version 1, which earlier releases read."""
@@ -35,14 +37,13 @@ _STATE_NAMES = {STEP, *codecs.EXTRA_COLUMNS, "momentum_buffer"}
 _STATE_NAMES |= {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "grad_avg"}
 _UNCOUNTED = {"momentum_buffer", "exp_avg"}
 
-_WRAPPERS = re.compile(r"\b(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-
 
 def identity(rule: Rule, group: Group) -> Group:
     """What marks a group as ours. It is in the groups because distributed checkpoints keep nothing else."""
     is_users = SPARE_NAME in group or group.get(_NAME, rule.name) != rule.name
+    version = FORMAT_VERSION if STATE_DTYPE in group else 1
     return {
-        "format_version": FORMAT_VERSION if STATE_DTYPE in group else 1,
+        VERSION: (version, group[VERSION][1]) if lr_scale.is_held(group) else version,
         SPARE_NAME if is_users else _NAME: rule.name,
     }
 
@@ -65,11 +66,12 @@ def plain_options(rule: Rule, group: Group) -> Group:
 
 
 def read(
-    saved: Any, rule: Rule, live: Sequence[Group], *, has_schedule: bool
+    saved: Any, rule: Rule, live: Sequence[Group], schedules: Sequence[Schedule | None]
 ) -> tuple[list[Group], dict[Any, Any]]:
     """The groups and, by live parameter, copies of the state."""
     _check_form(saved)
-    saved_groups = regrouped(saved["param_groups"], live)
+    saved = migrated(saved, [group | lr_scale.in_plain(group) for group in live])
+    saved_groups = saved["param_groups"]
     _check_same_parameters(saved_groups, live)
     is_ours = any(map(is_marked, saved_groups))
     _check_one_format(saved_groups, saved["state"])
@@ -131,27 +133,23 @@ def read(
         }
         # A number, since torch's groups may share one tensor. A live tensor is kept, and filled with it.
         group["lr"] = float(group["lr"])
-        if "lr_scale" in group:
-            options.stored(own, "lr_scale", group["lr_scale"])
+        held = group[VERSION][1] if lr_scale.is_held(group) else 1.0
+        options.stored(own, LR_SCALE, group.get(LR_SCALE, held))
     if not is_ours and users_names:
         warnings.warn(
             f"This state also holds {sorted(map(str, users_names))}, which is kept but has no effect on "
             f"ls.{rule.name}'s step.",
             stacklevel=2,
         )
+    applied = _updates_so_far(groups[0], counted)
+    # A rule that keeps state has taken no step if it has none.
+    if applied is None and (any(state.values()) or not rule.state(rule.checked(groups[0]))):
+        _refuse_unplaced(groups, schedules)
     counts = {
-        APPLIED: _updates_so_far(groups[0], counted, has_schedule),
+        APPLIED: applied or 0,
         SKIPPED: groups[0][SKIPPED] if is_ours else 0,
     }
     return [group | identity(rule, group) | counts for group in groups], state
-
-
-def match_lr_scale(loaded: Group, live: Group, *, has_schedule: bool) -> None:
-    """Where a number has the `lr_scale` multiplied in and a schedule does not, a run may go from one to the other."""
-    if "lr_scale" in live:
-        loaded.setdefault("lr_scale", live["lr_scale"])
-    elif not has_schedule:
-        loaded.pop("lr_scale", None)
 
 
 def _unowned_keys(saved: Mapping[str, Any]) -> set[Any]:
@@ -190,9 +188,8 @@ def _check_one_format(groups: Sequence[Group], state: Mapping[Any, Any]) -> None
     for group in filter(is_marked, groups):
         entries = [state.get(index, {}) for index in group["params"]]
         has_only_codes = any(name not in entry for entry in entries for name in states.names_in_codes(entry))
-        if (group["format_version"], STATE_DTYPE in group) == (2, False) or (
-            group["format_version"] == 1 and has_only_codes
-        ):
+        version = lr_scale.version_of(group)
+        if (version == 2 and STATE_DTYPE not in group) or (version == 1 and has_only_codes):
             raise ValueError(
                 "This state was saved with another state_dtype, and only a part of it has arrived. With "
                 "torch.distributed.checkpoint, load it into an optimizer that has the saved state_dtype, and then "
@@ -206,7 +203,7 @@ def _check_same_parameters(saved: Sequence[Group], live: Sequence[Group]) -> Non
         raise ValueError(f"The saved groups have {sizes} parameters, but this optimizer's have {live_sizes}.")
     for theirs, ours in zip(keys_of(saved), keys_of(live), strict=True):
         if isinstance(theirs, str) and isinstance(ours, str):
-            shorter, longer = sorted((_WRAPPERS.sub("", theirs), _WRAPPERS.sub("", ours)), key=len)
+            shorter, longer = sorted((WRAPPERS.sub("", theirs), WRAPPERS.sub("", ours)), key=len)
             if not f".{longer}".endswith(f".{shorter}"):
                 raise ValueError(
                     f"The state of {theirs!r} would go to {ours!r}. If that is meant, remove 'param_names' "
@@ -218,7 +215,7 @@ def _ours(saved: Sequence[Group], rule: Rule) -> list[Group]:
     for group in saved:
         if missing := {"format_version", _NAME} - group.keys():
             raise ValueError(f"This state is damaged: a group lacks {sorted(missing)}.")
-        if group["format_version"] not in range(1, FORMAT_VERSION + 1):
+        if lr_scale.version_of(group) not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
                 f"This state has format version {group['format_version']!r}, and this release of longstride "
                 f"reads up to version {FORMAT_VERSION}. Upgrade longstride."
@@ -300,7 +297,7 @@ def _users_own(param: Tensor, label: str, name: str, value: Any) -> Any:
     return value.detach().to(param.device, copy=True)
 
 
-def _updates_so_far(first: Group, steps: Sequence[Tensor], has_schedule: bool) -> int:
+def _updates_so_far(first: Group, steps: Sequence[Tensor]) -> int | None:
     """The count that the groups hold, or the highest of the tensors' own `steps` where that is higher.
 
     Other libraries keep no count, unless an `ls.Scheduler` followed their updates. They also carry ours along
@@ -309,11 +306,20 @@ def _updates_so_far(first: Group, steps: Sequence[Tensor], has_schedule: bool) -
     counts = [int(step) for step in steps if not step.is_meta]
     if APPLIED in first:
         counts.append(int(first[APPLIED]))
-    if not counts and has_schedule:
-        warnings.warn(
-            "This state holds no count of updates, so the schedule given as lr starts from its beginning. "
-            "To go on from update k, give ls.schedules.shift(schedule, steps=-k), or drive the rate with "
-            "ls.Scheduler.",
-            stacklevel=2,
-        )
-    return max(counts, default=0)
+    return max(counts, default=None)
+
+
+def _refuse_unplaced(groups: Sequence[Group], schedules: Sequence[Schedule | None]) -> None:
+    """Without a count, a schedule is read from 0. That is right if it is shifted, or starts at the saved rate."""
+    for group, schedule in zip(groups, schedules, strict=True):
+        if schedule is None or isinstance(schedule, shift):
+            continue
+        first = rate_or_nan(schedule, 0)
+        if not any(
+            math.isclose(first * scale, group["lr"], rel_tol=1e-6) for scale in (1, lr_scale.scale_of(group))
+        ):
+            raise ValueError(
+                "This state holds no count of updates, so the schedule given as lr would start from its beginning. "
+                "To go on from update k, give ls.schedules.shift(schedule, steps=-k). To start the schedule now, "
+                "give ls.schedules.shift(schedule, steps=0)."
+            )

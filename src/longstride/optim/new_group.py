@@ -9,8 +9,9 @@ from longstride._values import as_number
 from longstride.optim import loading, options
 from longstride.rule.contract import Group, Rule
 from longstride.rule.options import SHARED
+from longstride.step import lr_scale
 from longstride.step.counts import APPLIED
-from longstride.step.rates import Schedule, rate_or_nan, rate_scale, scheduled_rate
+from longstride.step.rates import Schedule, rate_or_nan, refuse_epochs, refuse_if_over, scheduled_rate
 
 WHOLE = ("dialect", "max_grad_norm")
 """The options that every group holds, and on which all groups must agree."""
@@ -56,7 +57,8 @@ def resolved(given: Any, rule: Rule, defaults: Group, others: Sequence[Group], b
             raise ValueError(
                 f"{name} belongs to the whole optimizer: a group cannot set it to {given[name]!r}."
             )
-    options.warn_of_misnamed(rule, given, whole["dialect"])
+    if not loading.is_marked(given):
+        options.refuse_misnamed(rule, given, whole["dialect"])
     group = defaults | given | whole
     if (own := rule.of(given)) is not rule:
         # Of the optimizer's options, only those that all rules share mean the same to another rule.
@@ -69,6 +71,9 @@ def resolved(given: Any, rule: Rule, defaults: Group, others: Sequence[Group], b
         del group["optimizer"]
     group |= loading.identity(rule, group)
     group.pop("backend", None)
+    # A group that comes from an optimizer may hold its scale, and may be about to follow a schedule.
+    options.stored(own, lr_scale.LR_SCALE, group.get(lr_scale.LR_SCALE, 1.0))
+    lr_scale.release(group)
     if group.get("differentiable"):
         raise ValueError("differentiable=True is not supported: autograd cannot see into a fused step.")
     group |= {name: options.stored(own, name, group[name]) for name in options.names_in(own, group) - {"lr"}}
@@ -82,10 +87,11 @@ def resolved(given: Any, rule: Rule, defaults: Group, others: Sequence[Group], b
     return group
 
 
-def apply_lr_scale(group: Group) -> None:
-    """Multiply `lr_scale` into a rate that is a number, unless the group has been in an optimizer before."""
-    if "lr_scale" in group and APPLIED not in group and as_schedule(group["lr"]) is None:
-        group["lr"] = options.GROUP_OPTIONS["lr"].stored("lr", group["lr"]) * float(group.pop("lr_scale"))
+def check_schedule(group: Group, update: int, known: Sequence[Schedule | None]) -> None:
+    """Refuse a schedule that a group joining at `update` cannot follow, unless it is one of the `known`."""
+    if (schedule := as_schedule(group["lr"])) is not None and schedule not in known:
+        refuse_epochs(schedule)
+        refuse_if_over(schedule, update, rate_or_nan(schedule, 0))
 
 
 def schedule_of(group: Group, likely: Schedule | None) -> Schedule | None:
@@ -96,14 +102,14 @@ def schedule_of(group: Group, likely: Schedule | None) -> Schedule | None:
     """
     if (own := as_schedule(group["lr"])) is not None or likely is None or APPLIED not in group:
         return own
-    written = rate_or_nan(likely, int(group[APPLIED])) * rate_scale(group)
+    written = rate_or_nan(likely, int(group[APPLIED])) * lr_scale.scale_of(group)
     return likely if written == as_number(group["lr"]) else None
 
 
 def first_rate(lr: Any, update: int, group: Group, others: Sequence[Group]) -> float | Tensor:
     """What a group that joins at `update` holds as its `lr`."""
     if callable(lr):
-        return scheduled_rate(lr, update) * rate_scale(group)
+        return scheduled_rate(lr, update) * lr_scale.scale_of(group)
     if isinstance(lr, Tensor) and any(lr is other["lr"] for other in others):
         # Shared, one group's scheduler would overwrite the other's rate.
         lr = lr.clone()

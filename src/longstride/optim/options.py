@@ -1,7 +1,6 @@
 """Fills in the options that a constructor was not given, and explains names that are not options."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
@@ -59,6 +58,8 @@ _FOREIGN = {
     "lower_bound": ("min_weight_norm", "mxnet"),
     "upper_bound": ("max_weight_norm", "mxnet"),
     "wd": ("weight_decay", "mxnet"),
+    "beta1": ("betas", "mxnet"),
+    "beta2": ("betas", "mxnet"),
     "rho": ("alpha", "keras"),
     "global_clipnorm": ("max_grad_norm", "keras"),
     "clipvalue": ("clip_grad_value", "keras"),
@@ -103,28 +104,37 @@ def completed(rule: Rule, group: Group) -> Group:
     return resolve(rule, group["dialect"], {}) | rule.of(group).defaults(group["dialect"]) | group
 
 
-def warn_of_misnamed(rule: Rule, group: Group, dialect: str) -> None:
-    """A group may carry any key of the user's own, but one that looks meant as an option is pointed out."""
-    own, known = rule.of(group), [*rule.of(group).options, *GROUP_OPTIONS]
-    if isinstance(name := group.get("rule"), str) and own is rule and name.lower() != rule.name.lower():
-        message = (
-            f"A parameter group's key 'rule' is kept, but has no effect. {unknown('rule', name, GROUP_RULES)}"
+def refuse_misnamed(rule: Rule, group: Group, dialect: str) -> None:
+    """A group may carry any key of the user's own, but for one that looks meant as an option that it leaves unset."""
+    own, name = rule.of(group), group.get("rule")
+    if name is not None and own is rule and not (isinstance(name, str) and name.lower() == rule.name.lower()):
+        raise ValueError(
+            f"{unknown('rule', name, GROUP_RULES)} Without the key 'rule', a group takes {rule.name}'s steps."
         )
-        warnings.warn(message, stacklevel=2)
+    known = [*own.options, *own.optional, *GROUP_OPTIONS, "rule"]
     for key in group:
         # Sharpness-aware wrappers keep their radius as `rho`, which is also Keras's name for `alpha`.
-        if not isinstance(key, str) or key in known or (key == "rho" and dialect != "keras"):
+        if (
+            not isinstance(key, str)
+            or key in (*known, *rule.options)
+            or (key == "rho" and dialect != "keras")
+        ):
             continue
-        is_foreign = key in _FOREIGN and _FOREIGN[key][0] in known
-        if is_foreign or get_close_matches(key, known, n=1, cutoff=0.87):
-            message = f"A parameter group's key {key!r} is kept, but has no effect. {_explain(own, key)}"
-            warnings.warn(message, stacklevel=2)
+        meant = (
+            [_FOREIGN[key][0]] if key in _FOREIGN else get_close_matches(key.lower(), known, n=1, cutoff=0.87)
+        )
+        if any(option in known and option not in group for option in meant):
+            advice = _explain(own, key, [*own.optional, *GROUP_OPTIONS, "rule"])
+            raise ValueError(
+                f"A parameter group has the key {key!r}, which would have no effect. {advice} If the key is your "
+                f"own, rename it, or also set {meant[0]!r} in the group."
+            )
 
 
-def _explain(rule: Rule, name: str) -> str:
+def _explain(rule: Rule, name: str, in_group: Iterable[str] = ("lr", STATE_DTYPE)) -> str:
     ours, dialect = _FOREIGN.get(name, (None, None))
     if ours not in (*rule.options, "lr"):
-        return unknown(f"{rule.name} option", name, ["lr", *rule.options, "dialect", "backend", STATE_DTYPE])
+        return unknown(f"{rule.name} option", name, [*in_group, *rule.options, "dialect", "backend"])
     message = f"{rule.name} has no option {name!r}: here it is {ours!r}"
     message += ", with the opposite meaning." if name == "adam_w_mode" else "."
     if dialect in rule.dialects:

@@ -7,6 +7,7 @@ import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, Self
 
 from longstride.schedules.arguments import checked
@@ -68,6 +69,15 @@ class Schedule(ABC):
         """How many updates a picture needs to show the schedule's character, if that is known."""
         return self.length
 
+    @cached_property
+    def _counts_epochs(self) -> bool:
+        """Whether this is, or is made from, one of timm's presets with `t_in_epochs=True`."""
+        if self._origin is not None and self._origin[1].get("t_in_epochs"):
+            return True
+        arguments = self._arguments()
+        parts = (arguments.get("schedule"), *arguments.get("schedules", ()))
+        return any(part._counts_epochs for part in parts if isinstance(part, Schedule))
+
     def _arguments(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in _fields(self)}
 
@@ -80,6 +90,7 @@ class Schedule(ABC):
     def _from_preset(self, preset_id: str, arguments: dict[str, Any]) -> Self:
         labelled = object.__new__(type(self))
         vars(labelled).update(vars(self), _origin=(preset_id, arguments))
+        vars(labelled).pop("_counts_epochs", None)
         return labelled
 
     def __post_init__(self) -> None:

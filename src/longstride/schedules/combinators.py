@@ -36,7 +36,8 @@ class Wrapper(Schedule):
         """Where a landmark of the inner schedule, such as its end, lies on this one's clock."""
         return step
 
-    @property
+    # Cached, since a warp asks for the inner length twice, and nested warps would double that at every level.
+    @cached_property
     def length(self) -> float | None:
         return self._moved(self.schedule.length)
 
@@ -261,7 +262,7 @@ class concat(Several):
     def _starts(self) -> list[float]:
         return list(accumulate((piece.length or 0 for piece in self.schedules[:-1]), initial=0))
 
-    @property
+    @cached_property
     def length(self) -> float | None:
         return _later(self.schedules[-1].length, self._starts[-1])
 
@@ -289,7 +290,7 @@ class add(Several):
         [2.0, 1.5, 1.25]
     """
 
-    @property
+    @cached_property
     def length(self) -> float | None:
         return max((n for term in self.schedules if (n := term.length) is not None), default=None)
 

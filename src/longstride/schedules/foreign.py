@@ -41,6 +41,14 @@ def as_schedule(name: str, value: Any) -> Schedule:
     )
 
 
+def for_preview(name: str, value: Any) -> Schedule:
+    """The same, where only a torch scheduler's first group is shown."""
+    schedule = as_schedule(name, value)
+    if isinstance(schedule, Replay) and schedule is not value:
+        schedule.stands_for_all = False
+    return schedule
+
+
 # Any: a combinator accepts a ScheduleLike, and holds a Schedule once the check has run.
 Inner = Annotated[Any, as_schedule]
 Inners = Annotated[Iterable[Any], list_of(as_schedule)]
@@ -66,13 +74,22 @@ class Function(Schedule):
 
 
 class Replay(Schedule):
-    """The rates of a torch scheduler's first group, found by stepping a private copy of it."""
+    """The rates of a torch scheduler's first group, found by stepping a private copy of it.
 
-    def __init__(self, scheduler: LRScheduler, rates: Iterable[float] = ()) -> None:
+    Attributes:
+        stands_for_all: Whether the other groups are to follow, and so must be in proportion. A preview turns it off.
+    """
+
+    stands_for_all = True
+
+    def __init__(
+        self, scheduler: LRScheduler, rates: Iterable[float] = (), proportional_until: float = math.inf
+    ) -> None:
         self._scheduler = scheduler
         self._rates = array("d", rates)
         self._stepping = threading.Lock()
-        self._proportional = True
+        # The first update at which the groups' rates are out of proportion.
+        self._proportional_until = proportional_until
         if not self._rates:
             self._record()
 
@@ -80,13 +97,8 @@ class Replay(Schedule):
         groups = self._scheduler.optimizer.param_groups
         self._rates.append(float(groups[0]["lr"]))
         factors = [float(group["lr"] / group["initial_lr"]) for group in groups if group.get("initial_lr")]
-        if self._proportional and factors and not math.isclose(min(factors), max(factors), rel_tol=1e-4):
-            self._proportional = False
-            warnings.warn(
-                f"{self!r} does not keep its groups' rates in proportion, and only the first group's is "
-                "followed. For the others, give ls.Scheduler a schedule for each group.",
-                stacklevel=2,
-            )
+        if factors and not math.isclose(min(factors), max(factors), rel_tol=1e-4):
+            self._proportional_until = min(self._proportional_until, len(self._rates) - 1)
 
     def _at(self, k: float) -> float:
         if len(self._rates) <= k:
@@ -96,6 +108,12 @@ class Replay(Schedule):
                 while len(self._rates) <= k:
                     self._scheduler.step()
                     self._record()
+        if self.stands_for_all and k >= self._proportional_until:
+            raise ValueError(
+                f"From update {self._proportional_until} on, {self!r} does not keep its groups' learning rates in "
+                "proportion, so one schedule cannot stand for them all. Give a schedule for each group, or build "
+                "the torch scheduler on an optimizer with one group."
+            )
         return self._rates[int(k)]
 
     def _arguments(self) -> dict[str, Any]:
@@ -108,7 +126,7 @@ class Replay(Schedule):
         return f"<{type(self._scheduler).__name__}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Replay, (self._scheduler, list(self._rates))
+        return Replay, (self._scheduler, list(self._rates), self._proportional_until)
 
 
 def _detached(scheduler: LRScheduler) -> LRScheduler:

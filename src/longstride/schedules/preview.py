@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from longstride.schedules.arguments import count
 from longstride.schedules.base import Schedule
 from longstride.schedules.drawing import DEFAULT_HORIZON, draw
-from longstride.schedules.foreign import ScheduleLike, as_schedule
+from longstride.schedules.foreign import ScheduleLike, for_preview
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,7 +29,7 @@ def simulate(schedule: ScheduleLike, steps: int | None = None) -> list[float]:
         >>> simulate(linear(1.0, 0.0, steps=4))
         [1.0, 0.75, 0.5, 0.25]
     """
-    curve = as_schedule("schedule", schedule)
+    curve = for_preview("schedule", schedule)
     if steps is None:
         if curve.length is None:
             raise ValueError(f"{curve!r} has no length: say how many updates to simulate, with steps=.")
@@ -82,10 +82,10 @@ def _labelled(
     schedules: ScheduleLike | Sequence[ScheduleLike] | Mapping[str, ScheduleLike],
 ) -> list[tuple[str, Schedule]]:
     if isinstance(schedules, Mapping):
-        curves = [(str(label), as_schedule(repr(label), each)) for label, each in schedules.items()]
+        curves = [(str(label), for_preview(repr(label), each)) for label, each in schedules.items()]
     else:
         several = schedules if isinstance(schedules, list | tuple) else [schedules]
-        curves = [(_label(curve), curve) for curve in (as_schedule("schedule", each) for each in several)]
+        curves = [(_label(curve), curve) for curve in (for_preview("schedule", each) for each in several)]
     if not curves:
         raise ValueError("There is no schedule to plot.")
     return curves

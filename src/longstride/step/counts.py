@@ -1,6 +1,5 @@
 """Counts an optimizer's updates, on the host and on the device."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -99,7 +98,7 @@ class UpdateCounter:
             arrays = np.array([*self._device_counts, 0, 0]), np.zeros(len(self.groups))
             self.on_device = control.Counts(*(memory.to_device(array, device) for array in arrays))
         if not self.host_knows and (was_replayed or self.rates.may_have_failed(self._device_counts[0])):
-            self._catch_up(self.on_device)
+            self._catch_up()
         if with_tables or not self.host_knows:
             self.rates.cover(self._device_counts[0], device)
 
@@ -111,31 +110,16 @@ class UpdateCounter:
             self._write(self._view, updates[control.SKIPPED], 0)
             self.rates.publish(self.groups, None, self.on_device.next_rates)
 
-    def dropped_message(self) -> str | None:
-        """What to tell the user if the device has left updates out. Waits for it."""
-        if self.host_knows or self.on_device is None:
-            return None
-        applied, _, dropped, _ = self.on_device.updates.tolist()
-        if not dropped:
-            return None
-        return (
-            f"{dropped} steps moved nothing, because the schedule's table of rates on the device ends before "
-            f"update {applied}. Take a step outside the CUDA graph, and capture it again."
-        )
-
     def _write(self, applied: Any, skipped: Any, first: int) -> None:
         for group in self.groups[first:]:
             # Past any subclass's update: this is no change by the user.
             dict.update(group, {APPLIED: applied, SKIPPED: skipped})
 
-    def _catch_up(self, on_device: control.Counts) -> None:
+    def _catch_up(self) -> None:
         """Read the count, which replays or the end of a table have made it necessary to know."""
         self._device_counts = self.read()
         for schedule in filter(None, self.rates.schedules):
             scheduled_rate(schedule, self._device_counts[0])
-        if message := self.dropped_message():
-            warnings.warn(message, stacklevel=2)
-            on_device.updates[control.DROPPED].zero_()
 
 
 def counts_in(group: Group) -> tuple[int, int]:

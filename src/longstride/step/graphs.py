@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longstride.backends.control import FLOAT32, FLOAT64, RETIRED, RateSource
+from longstride import _torch
+from longstride.backends.control import DROPPED, FLOAT32, FLOAT64, RETIRED, RateSource
 from longstride.rule.contract import Group
 from longstride.step.counts import UpdateCounter
 from longstride.step.gather import keys_of, label_of
@@ -21,6 +22,10 @@ from longstride.step.settings import Settings, SettingsReader
 from longstride.step.workspace import Workspace
 
 _RUN_ONCE = "Run this step once outside the CUDA graph before capturing it."
+_STALE = (
+    "This CUDA graph of a longstride step is out of date: a state has been loaded, the groups have changed, or the "
+    "graph's table of learning rates has ended. Take a step outside the graph, and capture it again."
+)
 
 # Nothing tells when a graph is gone, so its plan's buffers are kept for good.
 _held: list[Any] = []
@@ -93,7 +98,7 @@ class Graphs:
         if ends := [table.end for table in self._counter.rates.tables.values() if not table.holds]:
             warnings.warn(
                 f"This graph has rates up to update {min(ends) - 1} only, since the schedule has no end in sight. "
-                "Later replays move nothing and leave lr as NaN: capture it again before then.",
+                "A later replay fails with a device-side assertion: capture it again before then.",
                 stacklevel=2,
             )
 
@@ -112,10 +117,15 @@ class Graphs:
         self._state += [dict(values) for values in state.values()]
         self._counter.groups[:] = groups[:] = [WatchedGroup(group, self._pass_on) for group in groups]
 
+    def record_guard(self) -> None:
+        """After a captured step's count: make a replay that is dropped fail, since no Python is there to raise."""
+        assert self._counter.on_device is not None
+        _torch.assert_on_device(self._counter.on_device.updates[DROPPED] == 0, _STALE)
+
     def retire(self, because: str) -> None:
-        """Make the captured steps move nothing from now on."""
+        """Make replays of the captured steps fail from now on."""
         if self.captured and self._counter.on_device is not None:
-            message = f"{because}, so CUDA graphs of this optimizer's step no longer move anything."
+            message = f"{because}, so CUDA graphs of this optimizer's step now fail if they are replayed."
             warnings.warn(f"{message} Take a step outside a graph, and capture it again.", stacklevel=2)
             self._counter.on_device.updates[RETIRED].fill_(1)
         self.captured = []
@@ -144,7 +154,9 @@ class Graphs:
                 step.settings = settings
             # A graph goes on reading a tensor lr from where it was captured.
             pairs = zip(step.rates, sources, strict=True)
-            step.rates = [old if old.kind in (FLOAT32, FLOAT64) else new for old, new in pairs]
+            step.rates = [
+                old._replace(value=new.value) if old.kind in (FLOAT32, FLOAT64) else new for old, new in pairs
+            ]
             step.workspace.write_coefficients(step.settings.table)
             step.workspace.write_sources(step.rates, settings.max_grad_norm)
             numbers = slice(step.workspace.numbers_end)

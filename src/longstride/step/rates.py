@@ -1,7 +1,6 @@
 """Each group's rate: what its schedule or its `lr` gives, and where a device finds that."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
@@ -16,11 +15,14 @@ from longstride.backends import memory
 from longstride.backends.control import FLOAT32, FLOAT64, NUMBER, TABLE, RateSource
 from longstride.rule.contract import Group
 from longstride.rule.maths import scalar_dtype
+from longstride.step.lr_scale import scale_of
 
 Schedule = Callable[[int], float]
 
 _LOOK_AHEAD = 1 << 17
 _LONGEST_WHOLE_SCHEDULE = 1 << 20
+# How far ahead a schedule that gives 0 is searched for another value.
+_PAUSE = 1 << 14
 
 
 def scheduled_rate(schedule: Schedule, update: int) -> float:
@@ -39,27 +41,40 @@ def rate_or_nan(schedule: Schedule, update: int) -> float:
         return math.nan
 
 
-def warn_if_over(schedule: Schedule, update: int, expected: float, scale: float = 1.0) -> bool:
-    """Warn of a schedule that takes over at `update` though it has ended by then, as a fresh cool-down would have.
+def refuse_if_over(schedule: Schedule, update: int, expected: float, scale: float = 1.0) -> None:
+    """Refuse a schedule that takes over at `update` though it has ended by then, as a fresh cool-down would have.
 
     `expected` is the rate that shows that nothing is amiss, such as the one that a finished run had saved.
     """
-    if not update:
-        return False
-    rate, length = rate_or_nan(schedule, update), getattr(schedule, "length", None)
-    is_over = length <= update if isinstance(length, Real) else rate == 0 == rate_or_nan(schedule, update + 1)
-    if not is_over or math.isclose(rate * scale, expected, rel_tol=1e-6):
-        return False
-    warnings.warn(
-        f"The optimizer is at update {update:,}, and its schedule is read there: it has ended, and gives a rate of "
-        f"{rate:g}. For a schedule that is to start now, give ls.schedules.shift(schedule, steps={update}).",
-        stacklevel=2,
-    )
-    return True
+    if not update or not _is_over(schedule, update):
+        return
+    rate = rate_or_nan(schedule, update)
+    if not math.isclose(rate * scale, expected, rel_tol=1e-6):
+        raise ValueError(
+            f"The optimizer is at update {update:,}, and its schedule is read there: it has ended, and gives a "
+            f"learning rate of {rate:g}. For a schedule that is to start now, give "
+            f"ls.schedules.shift(schedule, steps={update}). To go on at that rate, give "
+            f"ls.schedules.constant({rate:g})."
+        )
 
 
-def rate_scale(group: Group) -> float:
-    return float(group.get("lr_scale", 1.0))
+def refuse_epochs(schedule: Schedule | None) -> None:
+    """Refuse to read once for each update a schedule that says that it counts epochs."""
+    if getattr(schedule, "_counts_epochs", False):
+        raise ValueError(
+            "This schedule has t_in_epochs=True, but it would advance with every update. Give its lengths in "
+            "updates and leave t_in_epochs out, or step an ls.Scheduler once an epoch."
+        )
+
+
+def _is_over(schedule: Schedule, update: int) -> bool:
+    """A schedule without a length is over if it gives 0 now, and nothing else in the updates that follow."""
+    if isinstance(length := getattr(schedule, "length", None), Real):
+        return length <= update and not math.isnan(rate_or_nan(schedule, update))
+    if getattr(schedule, "_constant_from", lambda: None)() == 0:
+        return False
+    later = (rate_or_nan(schedule, update + 2**power) for power in range(_PAUSE.bit_length()))
+    return rate_or_nan(schedule, update) == 0 and all(rate == 0 or math.isnan(rate) for rate in later)
 
 
 class RateTable:
@@ -128,7 +143,7 @@ class Rates:
                 continue
             if update is not None and schedule is not latest:
                 latest, value = schedule, rate_or_nan(schedule, update)
-            rate = on_device[index] if update is None else value * rate_scale(groups[index])
+            rate = on_device[index] if update is None else value * scale_of(groups[index])
             # Past any subclass's __setitem__: this is no change by the user.
             dict.__setitem__(groups[index], "lr", rate)
             self._written[index] = rate
@@ -145,13 +160,13 @@ class Rates:
         return all((not isinstance(rate, Tensor) or rate.is_cpu) and rate == 0 for rate in rates)
 
     def checked(self, groups: Sequence[Group], update: int | None, device: torch.device | None) -> list[Any]:
-        """Each group's rate: a number, or a tensor if it is on `device`. Raises if one is not valid."""
+        """Each group's rate: a number, or an unscaled tensor if it is on `device`. Raises if one is not valid."""
         rates: list[Any] = []
         latest, value = None, math.nan
         for index, (group, schedule) in enumerate(zip(groups, self.schedules, strict=True)):
             rate, written = group["lr"], self._written.get(index)
             if schedule is None:
-                rates.append(_given_rate(index, rate, device))
+                rates.append(_given_rate(index, rate, device, scale_of(group)))
                 continue
             if update is None and rate is written:
                 is_ours = _torch.version(group["lr"]) == self._version
@@ -159,7 +174,7 @@ class Rates:
                 if schedule is not latest:
                     now = int(group["applied_updates"]) if update is None else update
                     latest, value = schedule, scheduled_rate(schedule, now)
-                expected = value * rate_scale(group)
+                expected = value * scale_of(group)
                 # Equal values pass, because wrappers copy the groups back and forth.
                 is_ours = rate is written or (isinstance(rate, Real) and rate in (expected, written))
                 rate = _given_rate(index, expected, None) if is_ours else rate
@@ -190,18 +205,18 @@ class Rates:
         for group, schedule, rate in zip(groups, self.schedules, rates, strict=True):
             table = self.tables.get(id(schedule))
             # A user's function may have changed its mind since the table was made, which the host can see.
-            if table is not None and (update is None or table.at(update) * rate_scale(group) == rate):
-                sources.append(table.source(rate_scale(group)))
+            if table is not None and (update is None or table.at(update) * scale_of(group) == rate):
+                sources.append(table.source(scale_of(group)))
             elif isinstance(rate, Tensor):
                 rate = rate if rate.dtype == torch.float32 else rate.to(scalar_dtype(rate.device))
                 kind = FLOAT32 if rate.dtype == torch.float32 else FLOAT64
-                sources.append(RateSource(kind, 1.0, _address(rate), tensor=rate))
+                sources.append(RateSource(kind, scale_of(group), _address(rate), tensor=rate))
             else:
                 sources.append(RateSource(NUMBER, rate))
         return sources
 
 
-def _given_rate(index: int, given: Any, device: torch.device | None) -> float | Tensor:
+def _given_rate(index: int, given: Any, device: torch.device | None, scale: float = 1.0) -> float | Tensor:
     if isinstance(given, Tensor) and given.device == device and given.numel() == 1:
         return given
     rate = given if type(given) is float else as_number(given)
@@ -210,7 +225,7 @@ def _given_rate(index: int, given: Any, device: torch.device | None) -> float | 
             f"The lr of group {index} is {given!r}, not a finite number. "
             "A schedule goes to the constructor, to add_param_group() or to ls.Scheduler."
         )
-    return rate
+    return rate * scale
 
 
 def _address(tensor: Tensor) -> int:

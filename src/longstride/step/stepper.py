@@ -130,6 +130,8 @@ class Stepper:
             signals = signals._replace(grad_squares=plan.grad_squares())
         assert counter.on_device is not None
         plan.tick(counter.on_device, sources, signals)
+        if capturing:
+            self._graphs.record_guard()
         return True
 
     def _protect_buffers(self, plan: Plan) -> None:

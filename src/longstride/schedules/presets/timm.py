@@ -26,7 +26,7 @@ NoNoise = Annotated[None, only(None, "the presets add no noise.")]
 
 _IN_EPOCHS = (
     "With t_in_epochs=True the schedule's steps are epochs, which suits an ls.Scheduler stepped once an "
-    "epoch. For lr=schedule, give the lengths in updates. Leave t_in_epochs out to silence this."
+    "epoch. It is refused as lr=schedule and with follow_updates=True."
 )
 
 
