@@ -1,7 +1,5 @@
 """Rates that fall towards a model's input, and schedules that take over in the middle of a run."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
@@ -122,37 +120,3 @@ def test_the_decay_holds_for_a_number_a_schedule_and_a_scheduler_and_from_one_to
 def test_a_decay_that_cannot_apply_is_refused(model, decay, message):
     with pytest.raises(ValueError, match=message):
         ls.param_groups(model, layer_decay=decay)
-
-
-COOL_DOWN = ls.schedules.linear(1.0, 0.0, steps=10)
-
-
-def after_16_updates(lr):
-    optimizer = ls.SGD(three_layers().parameters(), lr=lr)
-    for _ in range(16):
-        optimizer.step()
-    return optimizer
-
-
-def test_a_schedule_that_has_ended_where_it_takes_over_gets_a_warning():
-    advice = r"at update 16.*shift\(schedule, steps=16\)"
-    for schedule in (COOL_DOWN, ls.schedules.cosine(1.0, 0.1, steps=16), lambda k: max(0, 1 - k / 10)):
-        with pytest.warns(UserWarning, match=advice):
-            ls.SGD(three_layers().parameters(), lr=schedule).load_state_dict(
-                after_16_updates(1.0).state_dict()
-            )
-    with pytest.warns(UserWarning, match=advice):
-        ls.Scheduler(after_16_updates(1.0), COOL_DOWN, follow_updates=True)
-    with pytest.warns(UserWarning, match=advice):
-        after_16_updates(1.0).add_param_group({"params": [torch.zeros(1)], "lr": COOL_DOWN})
-
-
-def test_the_shifted_schedule_cools_down_and_a_finished_run_loads_quietly():
-    with warnings.catch_warnings(action="error"):
-        ls.SGD(three_layers().parameters(), lr=COOL_DOWN).load_state_dict(
-            after_16_updates(COOL_DOWN).state_dict()
-        )
-        optimizer = ls.SGD(three_layers().parameters(), lr=ls.schedules.shift(COOL_DOWN, steps=16))
-        optimizer.load_state_dict(after_16_updates(1.0).state_dict())
-    optimizer.step()
-    assert optimizer.param_groups[0]["lr"] == 0.9

@@ -10,6 +10,7 @@ import torch
 
 import longstride as ls
 from longstride import _torch
+from longstride.step.lr_scale import scale_of
 from longstride.step.matrices import iteration, rounds, stacks
 from tests.support import (
     assert_near,
@@ -373,9 +374,9 @@ def driven(name, steps, saved=None):
         run(optimizer, 1, first=step)
         if scheduler:
             scheduler.step()
-        assert [each["lr"] for each in optimizer.param_groups] == pytest.approx(
-            [SCHEDULE(step + 1), 0.015 * SCHEDULE(step + 1)]
-        )
+        scales = [1, 1] if name == "schedule" else map(scale_of, optimizer.param_groups)
+        rates = [each["lr"] * scale for each, scale in zip(optimizer.param_groups, scales, strict=True)]
+        assert rates == pytest.approx([SCHEDULE(step + 1), 0.015 * SCHEDULE(step + 1)])
     return optimizer
 
 

@@ -10,7 +10,7 @@ from longstride.optim.layers import LISTS, declared, has_weights, is_embedding
 from longstride.optim.towers import towers_of
 
 DEPTH = "layer_decay_depth"
-"""The key that marks a group of `layer_decay`. An optimizer applies such a group's `lr_scale` to any rate."""
+"""The key under which a group of `layer_decay` holds its depth."""
 
 # What the stages of a convolutional network call their own lists of blocks.
 _STAGE_LISTS = ("layers", "blocks")

@@ -81,8 +81,7 @@ class Muon(FusedOptimizer):
     Under FSDP2 and tensor parallelism each matrix is orthogonalised by one rank.
 
     Args:
-        params: Tensors, (name, tensor) pairs, or groups. A group's `lr_scale` multiplies its rate, also if
-            that is a number.
+        params: Tensors, (name, tensor) pairs, or groups. A group's `lr_scale` multiplies its learning rate.
         lr: A number, a tensor or a schedule.
         weight_decay: Times lr, the share of each weight that a step removes.
         momentum: The buffer's decay.
@@ -133,7 +132,6 @@ class Muon(FusedOptimizer):
     """
 
     _rule = RULE
-    _applies_lr_scale = True
 
     def __init__(
         self,
