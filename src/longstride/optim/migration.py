@@ -17,13 +17,14 @@ from longstride.rule.matrices import SECOND_MOMENT, TRANSPOSED
 from longstride.rule.narrow import CODES, SCALES
 from longstride.step import shards
 from longstride.step.counts import APPLIED, SKIPPED
+from longstride.step.lr_scale import LR_SCALE, VERSION, scale_of
 from longstride.step.narrow_state import ORDER
 
 WRAPPERS = re.compile(r"\b(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 """What DDP, `torch.compile`, activation checkpointing and FSDP add to parameters' names."""
 
 # The keys that the grouping itself decides. A group whose members have changed keeps the live values.
-_OF_GROUPING = ("adapt", "flatten", "row_blocks", TRANSPOSED, DEPTH, "lr_scale")
+_OF_GROUPING = ("adapt", "flatten", "row_blocks", TRANSPOSED, DEPTH, LR_SCALE)
 _OF_MEMBERS = ("params", "param_names")
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 _ADAMW_STATE, _MUON_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), ("momentum_buffer", SECOND_MOMENT)
@@ -102,8 +103,8 @@ def _regrouped(
 
 def _agree(groups: Sequence[Group]) -> bool:
     """Whether groups differ only in what the grouping decides. That includes learning rates that it has scaled."""
-    are_scaled = any(DEPTH in group or "lr_scale" in group for group in groups)
-    ignored = {*_OF_GROUPING, *_OF_MEMBERS, "weight_decay", *(_RATES if are_scaled else ())}
+    are_scaled = any(DEPTH in group or scale_of(group) != 1 for group in groups)
+    ignored = {*_OF_GROUPING, *_OF_MEMBERS, VERSION, "weight_decay", *(_RATES if are_scaled else ())}
     options = [{key: repr(group[key]) for key in group.keys() - ignored} for group in groups]
     decays = {repr(group["weight_decay"]) for group in groups if not _is_exempt(group)}
     return len(decays) <= 1 and all(each == options[0] for each in options)
@@ -120,7 +121,7 @@ def _inherited(group: Group, live: Sequence[Group], alike: Sequence[Group], save
         distance = abs(below_head(each, saved) - below_head(group, live))
         return (
             -distance,
-            each.get("lr_scale") == group.get("lr_scale"),
+            scale_of(each) == scale_of(group),
             shared > 0,
             _is_exempt(each) == _is_exempt(group),
             shared,
