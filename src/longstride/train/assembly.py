@@ -1,7 +1,6 @@
-"""From a recipe's model to a task on the ranks' devices: build, try out, load, shard or replicate, and compile."""
+"""From a recipe's model to a task on the ranks' devices: build, dry-run, load, shard or replicate, and compile."""
 
 import warnings
-from copy import deepcopy
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,20 +8,24 @@ import torch
 from torch import nn
 
 from longstride import _torch
-from longstride.train import objective
+from longstride.optim.marks import keep_marks
+from longstride.train.average import copies_for_average
 from longstride.train.blocks import checkpoint_activations
+from longstride.train.checkpoint.loss_state import load_loss_state
 from longstride.train.data import Data
-from longstride.train.data.batches import MicroBatch, map_tensors
+from longstride.train.data.batches import MicroBatch
 from longstride.train.data.mixing import Mixer
 from longstride.train.distributed import large_models, parallel
 from longstride.train.distributed.batch_norm import synchronize_batch_norm
+from longstride.train.distributed.call_order import declares_layer_drop
 from longstride.train.distributed.cluster import Cluster
 from longstride.train.initial_weights import initialize_weights
-from longstride.train.language import check_suits_text, choose_average
+from longstride.train.language import check_suits_text
 from longstride.train.models import build_model
+from longstride.train.objective import measures
+from longstride.train.objective.dry_run import Findings, dry_run
+from longstride.train.objective.task import Task
 from longstride.train.recipe.keys import Recipe
-from longstride.train.task import Task
-from longstride.train.try_out import try_out
 
 # Each size of micro-batch is compiled apart, and a sweep takes many runs in one process.
 _MOST_COMPILATIONS = 1024
@@ -31,6 +34,7 @@ _MOST_COMPILATIONS = 1024
 class Assembled(NamedTuple):
     task: Task
     parallel_task: nn.Module
+    average: nn.Module | None
     evaluated_task: Task
     mixer: Mixer | None
     notes: list[str]
@@ -43,92 +47,116 @@ def assemble(
     sample: MicroBatch,
     precision: str,
     *,
+    is_split: bool,
     resuming: bool,
     scratch: Path | None,
 ) -> Assembled:
-    """Every rank calls this."""
+    """Every rank calls this. `is_split` says whether batches have several parts, on one rank or on several."""
     is_sharded = recipe.strategy == "fsdp" and cluster.world_size > 1
     notes: list[str] = []
 
     def build(on_meta: bool = False) -> nn.Module:
         cluster.seed(recipe.seed)
-        return build_model(recipe.model, data, sample.inputs, on_meta=on_meta)
+        keep_marks(model := build_model(recipe.model, data, sample.inputs, on_meta=on_meta))
+        return model
 
-    def check(device: torch.device) -> Mixer | None:
-        on_device = map_tensors(lambda tensor: tensor.to(device), sample)
-        choose_average(recipe, task, data, sample.targets)
-        mixer = try_out(recipe, task, on_device, len(data.train), device)
+    def check(device: torch.device) -> Findings:
+        findings = dry_run(recipe, task, data, sample, device, is_split)
         if data.vocab_size is not None:
             with warnings.catch_warnings(action=None if cluster.is_main else "ignore"):
-                check_suits_text(recipe, task.model, on_device.inputs, data, resuming)
-        return mixer
+                check_suits_text(recipe, task.model, sample.inputs.to(device), data, resuming)
+        return findings
 
     def initialize() -> None:
         if not resuming:
             notes.extend(initialize_weights(recipe, task.model, data))
+            if recipe.init_weights is not None and task.loss_module is not None:
+                notes.extend(load_loss_state(task.loss_module, Path(recipe.init_weights).expanduser()))
 
     with cluster.together():
-        loss = objective.build_loss(recipe.loss)
+        cluster.seed(recipe.seed)
+        loss = measures.build_loss(recipe.loss)
         model = None if is_sharded else build()
     is_large = False
     if model is None:
         model, is_large = large_models.build_sparingly(build, cluster, scratch)
-    task = Task(model, {"loss": loss}, cluster.device, precision)
+    task = Task(model, loss, cluster.device, precision)
+    may_skip_blocks = recipe.find_unused_parameters or declares_layer_drop(model)
 
     if is_large:
         with cluster.together():
             if cluster.is_main:
                 initialize()
+        if may_skip_blocks and cluster.is_main:
+            warnings.warn(
+                "Each rank gathers the whole model for a pass, as that may skip blocks.", stacklevel=2
+            )
         weights = large_models.take_weights(model)
-        average = _spread(task, recipe, cluster, is_sharded)
-        for each in [task.model] if average is None else [task.model, average]:
+        copies = _spread(task, recipe, cluster, is_sharded, by_blocks=not may_skip_blocks)
+        for each in dict.fromkeys([task.model, *copies]):
             large_models.fill_shards(each, weights, cluster)
+        cluster.seed(recipe.seed)  # Only rank 0 has drawn the weights.
         with cluster.together():  # The ranks try the same sample, so if one fails, they all do.
-            mixer = check(cluster.device)
+            findings = check(cluster.device)
         parallel.reshard(task.model)
     else:
         with cluster.together():
-            # A model may have kernels for a GPU only. XLA would compile a graph just for this trial.
+            # A model may have kernels for a GPU only. XLA would compile a graph just for the dry run.
             trial_device = torch.device("cpu") if cluster.device.type == "xla" else cluster.device
             model.to(trial_device)
-            mixer = check(trial_device)
+            findings = check(trial_device)
             initialize()
         model.to(cluster.device)
-        objective.move_to(cluster.device, *task.measures.values())
+        task.move_objective_to(cluster.device)
         # A model may draw its weights from a generator that we do not seed. DDP shares them too, but after the
         # average has been copied, and FSDP2 does not.
         parallel.share(model.parameters(), cluster)
-        average = _spread(task, recipe, cluster, is_sharded)
+        by_blocks = not (may_skip_blocks or findings.decides_in_python)
+        copies = _spread(task, recipe, cluster, is_sharded, by_blocks=by_blocks)
+    if task.loss_module is not None:
+        parallel.share([*task.loss_module.parameters(), *task.loss_module.buffers()], cluster)
 
     if recipe.activation_checkpointing:
         checkpoint_activations(task.model)
     if recipe.compile:
-        _torch.allow_compilations(_MOST_COMPILATIONS)
-        # With dynamic shapes, the code that a batch runs would depend on the sizes that came before it.
-        task.compile(dynamic=False)
+        _compile(task, is_split, cluster.is_main)
     task.train()
     return Assembled(
         task=task,
-        parallel_task=task if is_sharded or cluster.world_size == 1 else parallel.replicate(task, recipe),
-        evaluated_task=task if average is None else task.with_model(average, cluster.device, precision),
-        mixer=mixer,
-        notes=notes,
+        parallel_task=task if is_sharded or cluster.world_size == 1 else parallel.replicate(task),
+        average=copies[0] if copies else None,
+        evaluated_task=task.with_model(copies[1]) if copies else task,
+        mixer=findings.mixer,
+        notes=notes + findings.notes,
     )
 
 
-def _spread(task: Task, recipe: Recipe, cluster: Cluster, is_sharded: bool) -> nn.Module | None:
-    """Lay the task's model out for training, and return a copy for the weight average if there is to be one."""
+def _spread(
+    task: Task, recipe: Recipe, cluster: Cluster, is_sharded: bool, *, by_blocks: bool
+) -> tuple[nn.Module, ...]:
+    """Lay the task's model out for training, and return its `copies_for_average` if there is to be an average."""
     if recipe.uses_channels_last and not is_sharded:  # FSDP2 shards contiguous weights only.
         for layer in task.model.modules():
             if isinstance(layer, nn.Conv2d):
                 layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    average = None if recipe.weight_average is None else deepcopy(task.model).requires_grad_(False)
+    copies = () if recipe.weight_average is None else copies_for_average(task.model)
     if recipe.sync_batch_norm and cluster.world_size > 1:
         task.model = synchronize_batch_norm(task.model, cluster.device)
     if is_sharded:
         if ":" not in recipe.loss.name:  # Our own losses change nothing in place.
             warnings.filterwarnings("ignore", f".*{type(task.model).__name__}\\) returned a view tensor")
-        if average is not None:
-            parallel.shard(average, cluster)
-        parallel.shard(task.model, cluster)
-    return average
+        for model in dict.fromkeys([*copies, task.model]):
+            parallel.shard(model, cluster, by_blocks=by_blocks)
+    return copies
+
+
+def _compile(task: Task, is_split: bool, is_main: bool) -> None:
+    if is_split and task.objective.cut is not None and task.objective.cut.modules:
+        if is_main:
+            warnings.warn(
+                "The model is not compiled, since the whole batch is joined inside it.", stacklevel=2
+            )
+        return
+    _torch.allow_compilations(_MOST_COMPILATIONS)
+    # With dynamic shapes, the code that a batch runs would depend on the sizes that came before it.
+    task.compile(dynamic=False)

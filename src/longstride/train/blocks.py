@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from longstride import _torch
 from longstride.train.errors import TrainingError
 
+IS_SAME_ON_ALL_RANKS = ContextVar("is_same_on_all_ranks", default=False)
+
 
 def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
     """Yield the items of a model's outermost lists of layers."""
@@ -20,6 +23,16 @@ def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
             yield child
         else:
             yield from blocks_of(child)
+
+
+@contextmanager
+def same_on_all_ranks() -> Iterator[None]:
+    """Mark forward passes that every rank runs on the same values, and that therefore call the same blocks."""
+    token = IS_SAME_ON_ALL_RANKS.set(True)
+    try:
+        yield
+    finally:
+        IS_SAME_ON_ALL_RANKS.reset(token)
 
 
 def checkpoint_activations(model: Any) -> None:

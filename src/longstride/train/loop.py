@@ -3,19 +3,18 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing
 from functools import partial
 
-from longstride import _torch
 from longstride._signals import stopped_by
 from longstride.train.average import update_average
 from longstride.train.checkpoint.files import Progress
 from longstride.train.checkpoint.saving import Saver
-from longstride.train.data.batches import MicroBatch, derive_seed
-from longstride.train.distributed.parallel import reducing_gradients
+from longstride.train.data.batches import MicroBatch
 from longstride.train.distributed.stopping import StopVote
 from longstride.train.errors import DIVERGED_ADVICE, Diverged, Interrupted
 from longstride.train.evaluate import evaluate
+from longstride.train.gradients import compute_gradients
 from longstride.train.report.reporter import Reporter
 from longstride.train.run import Run
 
@@ -78,42 +77,16 @@ def fit(run: Run, progress: Progress, saver: Saver, report: Reporter, vote: Stop
 
 
 def update(run: Run, batches: Iterator[MicroBatch], step: int, measures: bool = False) -> float | None:
-    """Take one update, and return the gradient's norm if it `measures` that.
-
-    The replayer calls the function that it is given, or replays a CUDA graph of it.
-    """
+    """Take one update, and return the gradient's norm if it `measures` that."""
     run.updater.set_options(step)
-    for batch in batches:
-        run.cluster.seed(derive_seed("forward", run.recipe.seed, step, batch.piece.position))
-        run.replayer.run_pass(partial(accumulate, run), batch)
-        if batch.piece.last:
-            break
-        run.cluster.keep_pace()
-
-    if run.task.targets_in_example is not None:  # Only now is it known how many tokens the batch has counted.
-        _torch.scale_all(_torch.local_shards(run.updater.gradients()), run.tally.correct_for_tokens())
+    compute_gradients(run, batches, step)
     grad_norm = run.updater.measure_grad_norm() if measures else None
+    # The replayer calls the function that it is given, or replays a CUDA graph of it.
     run.replayer.run_step(partial(apply_gradients, run))
     if run.average is not None and run.recipe.weight_average is not None:
         update_average(run.average, run.model, run.recipe.weight_average, step + 1)
     run.cluster.keep_pace()
     return grad_norm
-
-
-def accumulate(run: Run, batch: MicroBatch) -> None:
-    """Add one micro-batch's part to the gradient of the global batch's mean loss."""
-    inputs, targets, piece = batch
-    with reducing_gradients(run.parallel_task, piece):
-        total, count = run.parallel_task(inputs, targets)
-        # A filler only keeps its rank in step with the others, and weighs nothing.
-        loss = total / piece.batch_size if piece.examples == count else total * 0
-        with run.noise.measure(piece.examples, last=piece.last) if run.noise else nullcontext():
-            # DDP and FSDP2 divide by the number of ranks, which is undone here.
-            run.scaler.scale(loss * run.cluster.world_size).backward()
-    if piece.examples:
-        run.tally.add(loss)
-        if run.task.targets_in_example is not None:
-            run.tally.weight += run.task.weight_of(targets) / piece.batch_size
 
 
 def apply_gradients(run: Run) -> None:

@@ -12,7 +12,8 @@ import torch
 from longstride import _launcher, _signals, _torch
 from longstride.train.checkpoint import export
 from longstride.train.checkpoint.branching import branch
-from longstride.train.checkpoint.files import BEST, Progress, read_latest
+from longstride.train.checkpoint.files import BEST, Progress, as_begun, read_latest
+from longstride.train.checkpoint.loss_state import save_loss_state
 from longstride.train.checkpoint.restoring import restore
 from longstride.train.checkpoint.saving import Saver
 from longstride.train.checkpoint.weights import final_weights
@@ -23,6 +24,7 @@ from longstride.train.errors import Diverged, Interrupted, TrainingError
 from longstride.train.folder import claim_folder, remove_outdated
 from longstride.train.graphs import cuda
 from longstride.train.loop import fit, reached_target
+from longstride.train.objective.modes import turn_on_caches
 from longstride.train.recipe.keys import Recipe
 from longstride.train.report.reporter import Reporter, announce, format_scores, json_safe, say
 from longstride.train.run import Run, prepare
@@ -71,6 +73,8 @@ def train(
         if cluster.device.type == "cuda":
             torch.backends.cudnn.benchmark = True
         saved = read_latest(folder, recipe, cluster, origin)
+        if saved is not None and not saved.is_origin:
+            recipe = as_begun(recipe, saved)
         run = prepare(recipe, cluster, saved is not None, saved and saved.state, scratch=folder)
         progress = Progress() if saved is None else (branch if saved.is_origin else restore)(run, saved)
         saver = Saver(run, folder)
@@ -140,11 +144,14 @@ def _finish(run: Run, progress: Progress, folder: Path, report: Reporter) -> dic
     if recipe.strategy == "fsdp":
         for state in run.optimizer.state.values():
             state.clear()  # It is saved, and this makes room for gathering the weights.
-    model = run.evaluated_task.model
+    task = run.refreshed_evaluated_task()
+    model = task.model
     weights = final_weights(model, cluster, folder)
+    turn_on_caches(model)
     with cluster.together():
         if cluster.is_main:
             write_tensors(folder / "weights.pt", weights)
+            save_loss_state(task.loss_module, folder)
             export.describe_weights(recipe, run.data, folder)
             if export.is_from_transformers(model):
                 export.save_for_transformers(model, weights, run.data, folder)

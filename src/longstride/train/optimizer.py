@@ -1,6 +1,7 @@
 """Building the optimizer of a recipe: one of ours, or any class by `module:name`."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -48,12 +49,21 @@ def outside_clip(table: OptimizerTable) -> float | None:
 
 
 def build_optimizer(
-    table: OptimizerTable, model: nn.Module, schedule: Rates, scales_loss: bool = False, replicas: Any = None
+    table: OptimizerTable,
+    model: nn.Module,
+    schedule: Rates,
+    scales_loss: bool = False,
+    replicas: Any = None,
+    of_loss: Mapping[str, nn.Parameter] | None = None,
 ) -> Any:
-    """`replicas` is the process group under DDP. Only our own optimizers follow `schedule` by themselves."""
+    """Only our own optimizers follow `schedule` by themselves.
+
+    `replicas` is the process group under DDP, and `of_loss` has the parameters of the loss by name.
+    """
+    loss_groups = _groups_of_loss(of_loss or {})
     kind = class_of(table)
     if not is_ours(table):
-        return _build_outside(table, model)
+        return _build_outside(table, model, loss_groups)
     for key in table.options.keys() & Recipe.model_fields.keys():
         raise TrainingError(plugins.unknown_option("optimizer", key, []))
     options = {key: _as_argument(value) for key, value in table.options.items()}
@@ -65,14 +75,28 @@ def build_optimizer(
             adamw = _following_schedule(options.pop("adamw", {}), table.lr)
             groups = ls.muon_groups(model, adamw=adamw, no_decay=table.no_decay, **routing)
             options["process_group"] = replicas
+            loss_groups = [{"rule": "adamw"} | adamw | group for group in loss_groups]
         else:
             groups = ls.param_groups(model, no_decay=table.no_decay, no_adapt=table.no_adapt)
-        return kind(_with_own_rates(groups, table, model), lr=schedule, **options)
+        return kind(_with_own_rates(groups, table, model) + loss_groups, lr=schedule, **options)
     except (TypeError, ValueError) as error:
         raise TrainingError(f"[optimizer]: {error}") from None
 
 
-def _build_outside(table: OptimizerTable, model: nn.Module) -> torch.optim.Optimizer:
+def _groups_of_loss(params: Mapping[str, nn.Parameter]) -> list[dict[str, Any]]:
+    """A temperature or a vector gets no weight decay and no trust ratio, as a bias does not."""
+    matrices = [name for name, param in params.items() if param.ndim > 1]
+    others = [name for name in params if name not in matrices]
+    return [
+        {"params": [params[name] for name in names], "param_names": names} | options
+        for names, options in ((matrices, {}), (others, {"weight_decay": 0.0, "adapt": False}))
+        if names
+    ]
+
+
+def _build_outside(
+    table: OptimizerTable, model: nn.Module, loss_groups: list[dict[str, Any]]
+) -> torch.optim.Optimizer:
     kind, clip = class_of(table), outside_clip(table)
     options = {
         key: tuple(value) if isinstance(value, list) else value for key, value in table.options.items()
@@ -85,7 +109,9 @@ def _build_outside(table: OptimizerTable, model: nn.Module) -> torch.optim.Optim
         supplied = dict.fromkeys([*list(inspect.signature(kind).parameters)[:1], "lr"], ...)
         options = plugins.arguments(kind, "optimizer", options, **supplied)
         optimizer = kind(
-            groups, lr=table.lr or 1.0, **{key: options[key] for key in options.keys() - supplied}
+            groups + loss_groups,
+            lr=table.lr or 1.0,
+            **{key: options[key] for key in options.keys() - supplied},
         )
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TrainingError(

@@ -13,23 +13,25 @@ from torch import nn
 from longstride import NoiseScale
 from longstride.train import plugins
 from longstride.train.assembly import assemble
+from longstride.train.average import copy_average
 from longstride.train.data import Data
 from longstride.train.data.batches import MicroBatch, Splitter, training_pieces
 from longstride.train.data.fetching import Fetcher
 from longstride.train.data.loader import Loader
 from longstride.train.data.mixing import Mixer
 from longstride.train.distributed.cluster import Cluster
+from longstride.train.distributed.reduction import Reducer
 from longstride.train.errors import TrainingError
 from longstride.train.graphs.replayer import Replayer
-from longstride.train.graphs.safety import wants_graphs
+from longstride.train.graphs.safety import refuse, wants_graphs
+from longstride.train.objective.tally import LossTally
+from longstride.train.objective.task import Task
 from longstride.train.optimizer import build_optimizer
 from longstride.train.recipe.file import differences
 from longstride.train.recipe.keys import Recipe
 from longstride.train.recipe.schedule import Rates, build_schedule
 from longstride.train.recipe.units import Timeline
 from longstride.train.recipe_data import data_for, describe_data
-from longstride.train.tally import LossTally
-from longstride.train.task import Task
 from longstride.train.updater import Updater
 
 
@@ -42,11 +44,15 @@ class Run:
     """What a checkpoint records about rank 0's data."""
     timeline: Timeline
     splitter: Splitter
+    is_split: bool
+    """Whether any batch has several parts: micro-batches, or the shares of ranks."""
     loader: Loader
     mixer: Mixer | None
     task: Task
     parallel_task: nn.Module
     """`task` as it is called for training: inside DDP, where that is used."""
+    reducer: Reducer
+    average: nn.Module | None
     evaluated_task: Task
     """With the averaged model, if there is one."""
     schedule: Rates
@@ -66,9 +72,11 @@ class Run:
     def model(self) -> nn.Module:
         return self.task.model
 
-    @property
-    def average(self) -> nn.Module | None:
-        return None if self.evaluated_task is self.task else self.evaluated_task.model
+    def refreshed_evaluated_task(self) -> Task:
+        """`evaluated_task`, once its model has the present average."""
+        if self.average is not None and self.average is not self.evaluated_task.model:
+            copy_average(self.evaluated_task.model, self.average)
+        return self.evaluated_task
 
     @cached_property
     def last_step(self) -> int:
@@ -76,7 +84,7 @@ class Run:
 
     @property
     def best_metric(self) -> str:
-        classifies = "accuracy" in self.task.measures and not self.task.has_perplexity
+        classifies = "accuracy" in self.task.objective.measures and not self.task.objective.has_perplexity
         return self.recipe.best_metric or ("accuracy" if classifies else "loss")
 
     def training_batches(self, steps: range) -> Generator[MicroBatch, None, None]:
@@ -121,13 +129,21 @@ def prepare(
         tracker = plugins.find("log function", recipe.log, {}) if recipe.log and cluster.is_main else None
     _check_ranks_agree(recipe, data, cluster)
 
-    built = assemble(recipe, cluster, data, sample, precision, resuming=resuming, scratch=scratch)
+    is_split = cluster.world_size > 1 or splitter.micro_batch_size < max(recipe.batch_sizes)
+    built = assemble(
+        recipe, cluster, data, sample, precision, is_split=is_split, resuming=resuming, scratch=scratch
+    )
+    if uses_graphs and is_split and built.task.is_coupled:
+        reason = "the loss joins the outputs of the micro-batches in Python"
+        refuse(reason, insists=recipe.cuda_graphs is True, is_main=cluster.is_main)
+        uses_graphs = False
     model, tally = built.task.model, LossTally(cluster)
     scaler = torch.amp.GradScaler(cluster.device.type, enabled=precision == "float16")
     # XLA compiles one graph for all ranks, so none can take a share of the optimizer's work.
     is_replicated = recipe.strategy == "ddp" and cluster.world_size > 1 and cluster.device.type != "xla"
     replicas = torch.distributed.group.WORLD if is_replicated else None
-    optimizer = build_optimizer(recipe.optimizer, model, schedule, scaler.is_enabled(), replicas)
+    of_loss = built.task.loss_parameters()
+    optimizer = build_optimizer(recipe.optimizer, model, schedule, scaler.is_enabled(), replicas, of_loss)
     return Run(
         recipe=recipe,
         cluster=cluster,
@@ -135,12 +151,15 @@ def prepare(
         data_description=cluster.broadcast(data_description),
         timeline=timeline,
         splitter=splitter,
+        is_split=is_split,
         loader=Loader(
             cluster.device, recipe.seed, cluster.share_of(recipe.workers), recipe.uses_channels_last
         ),
         mixer=built.mixer,
         task=built.task,
         parallel_task=built.parallel_task,
+        reducer=Reducer(built.task, built.parallel_task, cluster),
+        average=built.average,
         evaluated_task=built.evaluated_task,
         schedule=schedule,
         optimizer=optimizer,

@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import pickle
+import re
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -62,6 +63,16 @@ def write_tensors(path: Path, state: Any) -> None:
     write_atomically(path, lambda file: torch.save(state, file))
 
 
+def is_utf8(path: Path | str) -> bool:
+    """Python can open a name with other bytes in it, but the native code of torch and others cannot."""
+    return not re.search("[\\ud800-\\udfff]", str(path))
+
+
+def load_lazily(path: Path) -> Any:
+    """Open a file of `torch.save` without reading its tensors."""
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=is_utf8(path))
+
+
 def read_tensors(path: Path, advice: str = "") -> Any:
     """Load a file of `torch.save`, checking its checksums, which `torch.load` does not."""
     try:
@@ -70,7 +81,7 @@ def read_tensors(path: Path, advice: str = "") -> Any:
                 if damaged := archive.testzip():
                     raise ValueError(f"the checksum of {damaged} is wrong")
         is_large = is_archive and path.stat().st_size > _MOST_BYTES_READ
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_large)
+        return load_lazily(path) if is_large else torch.load(path, map_location="cpu", weights_only=True)
     except OSError as error:
         reason = "it is truncated or corrupt" if error.errno == errno.EINVAL else error.strerror
     except pickle.UnpicklingError:

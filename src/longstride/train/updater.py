@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 import longstride as ls
+from longstride import _torch
 from longstride.train.errors import TrainingError
 from longstride.train.optimizer import is_ours, outside_clip
 from longstride.train.recipe.keys import Recipe
@@ -58,7 +59,8 @@ class Updater:
         scale = None if self._is_ours else scaler.get_scale()
         if self._clip is not None:
             scaler.unscale_(optimizer)
-            torch.nn.utils.clip_grad_norm_(self._params(), self._clip)
+            factor = (self._clip / (self._grad_norm() + 1e-6)).clamp(max=1)
+            _torch.scale_all(_torch.local_shards(self.gradients()), factor)
         scaler.step(optimizer)
         scaler.update()
         if scale is not None:
@@ -73,8 +75,16 @@ class Updater:
 
     def measure_grad_norm(self) -> float:
         """The norm of all the gradients before any clip. Every rank calls this, and it waits for the device."""
-        norm = torch.nn.utils.get_total_norm(self.gradients())
-        return (norm.full_tensor() if isinstance(norm, DTensor) else norm).item() / self._scaler.get_scale()
+        return self._grad_norm().item() / self._scaler.get_scale()
+
+    def _grad_norm(self) -> Tensor:
+        """Under FSDP2, scalars and the loss's parameters are whole, and torch takes no norm of both kinds."""
+        gradients = self.gradients()
+        norm = torch.nn.utils.get_total_norm([each for each in gradients if not isinstance(each, DTensor)])
+        if sharded := [each for each in gradients if isinstance(each, DTensor)]:
+            of_shards: Any = torch.nn.utils.get_total_norm(sharded)
+            norm = (of_shards.full_tensor().square() + norm.square()).sqrt()
+        return norm
 
     def trust_ratios(self) -> dict[str, float]:
         """Every rank calls this, since it is a collective when the weights are sharded."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from longstride.optim.depth import DEPTH
 from longstride.train.checkpoint.files import Progress, Saved
+from longstride.train.checkpoint.optimizer_state import COUNTS, fitted_optimizer_state
 from longstride.train.checkpoint.restoring import other_data, restore
 from longstride.train.errors import TrainingError
 from longstride.train.optimizer import class_of, is_ours
@@ -14,7 +15,6 @@ from longstride.train.recipe.file import validate
 from longstride.train.recipe.keys import Recipe
 from longstride.train.run import Run
 
-_COUNTS = {"applied_updates", "skipped_updates"}
 _KEYS_OF_GROUPS = ("lr", "weight_decay", "lr_scale", DEPTH)
 
 
@@ -35,9 +35,8 @@ def branch(run: Run, saved: Saved) -> Progress:
     if other_data(run, saved) is None:
         _check_same_place(before, run, step)
     elif run.cluster.is_main:
-        warnings.warn(
-            f"{saved.path} was trained on other data. This run reads its own from where update {step:,} lies in it.",
-            stacklevel=2,
+        run.notes.append(
+            f"{saved.path} was trained on other data. This run reads its own from where update {step:,} lies in it."
         )
 
     rates = (run.schedule(each) for each in range(step, run.last_step, -(-(run.last_step - step) // 1000)))
@@ -49,8 +48,9 @@ def branch(run: Run, saved: Saved) -> Progress:
 
     changes: dict[str, Any] = {}
     if state["optimizer"]:  # In format 1, only rank 0 has it.
-        groups = _with_new_options(state["optimizer"]["param_groups"], run)
-        changes["optimizer"] = state["optimizer"] | {"param_groups": groups}
+        # This needs the saved groups, which tell whether a tensor has moved between Muon and AdamW.
+        optimizer = fitted_optimizer_state(run, state, state["optimizer"])
+        changes["optimizer"] = optimizer | {"param_groups": _with_new_options(optimizer["param_groups"], run)}
     try:
         with warnings.catch_warnings():
             # A recipe's schedule spans the whole run, and the rate in these groups is not the saved one.
@@ -70,7 +70,7 @@ def _with_new_options(saved: list[dict[str, Any]], run: Run) -> list[dict[str, A
     """
     options = {*inspect.signature(class_of(run.recipe.optimizer)).parameters, *_KEYS_OF_GROUPS}
     if is_ours(run.recipe.optimizer):
-        options |= {key for group in saved for key in group} - _COUNTS
+        options |= {key for group in saved for key in group} - COUNTS
     by_name = {name: group for group in saved for name in group["params"]}
     groups = []
     for group in run.optimizer.state_dict()["param_groups"]:

@@ -15,16 +15,25 @@ from longstride.train.distributed.cluster import Cluster
 from longstride.train.errors import TrainingError
 from longstride.train.recipe.file import differences, validate
 from longstride.train.recipe.keys import Recipe
-from longstride.train.storage import PARTIAL, read_tensors
+from longstride.train.storage import PARTIAL, load_lazily, read_tensors
 
 ONE_FILE, SHARDED = 1, 2  # The format versions.
 BEST = "best.pt"
+_CHECKPOINT = r"step-[0-9]{8,}\.pt"
 _PARTS = {"recipe", "progress", "train_examples", "model", "average", "optimizer", "scaler"}
 
 # These say how the run is carried out, watched or cut short. The others say which run it is.
 MAY_CHANGE = {
     *("description", "max_steps", "target_accuracy", "micro_batch_size", "init_weights"),
-    *("device", "precision", "channels_last", "strategy", "sync_batch_norm", "find_unused_parameters"),
+    *(
+        "device",
+        "precision",
+        "channels_last",
+        "strategy",
+        "sync_batch_norm",
+        "find_unused_parameters",
+        "coupled_loss",
+    ),
     *("workers", "timeout_seconds", "log_every", "eval_every", "eval_train", "checkpoint_every"),
     *("keep_checkpoints", "mlperf_log", "noise_scale", "data.path", "data.mirror", "optimizer.backend"),
     *(
@@ -72,8 +81,13 @@ class Saved:
     """Whether it is another run's, from which this one branches."""
 
 
+def _named(checkpoints: Path, pattern: str) -> list[Path]:
+    """Only a name that the trainer would give counts. Any other file or folder is the user's, and is left alone."""
+    return [path for path in checkpoints.glob("*") if re.fullmatch(pattern, path.name)]
+
+
 def _list_checkpoints(folder: Path) -> list[Path]:
-    paths = (path for path in folder.glob("checkpoints/step-*.pt") if re.fullmatch(r"step-\d+", path.stem))
+    paths = (path for path in _named(folder / "checkpoints", _CHECKPOINT) if path.is_file())
     return sorted(paths, key=lambda path: int(path.stem.removeprefix("step-")))
 
 
@@ -103,9 +117,18 @@ def read_latest(folder: Path, recipe: Recipe, cluster: Cluster, origin: Path | N
     return saved or summary
 
 
+def as_begun(recipe: Recipe, saved: Saved) -> Recipe:
+    """The recipe of a resumed run. With `average_over = "auto"`, the run keeps the mean that it began with."""
+    if recipe.average_over != "auto":
+        return recipe
+    return recipe.model_copy(update={"average_over": saved.state["recipe"].get("average_over", "examples")})
+
+
 def _read_own(paths: list[Path], recipe: Recipe) -> Saved:
     advice = f"Delete it to {f'resume from {paths[-2].name}' if paths[:-1] else 'start again'}."
     saved = _read(paths[-1], recipe, advice)
+    if recipe.average_over == "auto":  # `as_begun` gives the run the value that it began with.
+        saved.changes.pop("average_over", None)
     if refused := [change for key, change in saved.changes.items() if key not in MAY_CHANGE]:
         folder = saved.path.parents[1]
         raise TrainingError(
@@ -153,23 +176,20 @@ def _account_for_best(saved: Saved) -> None:
     """Take over the score of a best.pt from a later update than the checkpoint's, whose own is lost or deleted."""
     progress = saved.state["progress"]
     with suppress(Exception):  # One that is absent or damaged is replaced at the next best score.
-        best = _peek(saved.path.with_name(BEST))["progress"]
+        best = load_lazily(saved.path.with_name(BEST))["progress"]
         if best["step"] > progress["step"]:
             progress.update(best_step=best["step"], best_score=best["best_score"])
 
 
 def remove_old(checkpoints: Path, keep: int) -> None:
     """Remove all but the latest checkpoints, what a killed save has left, and the shards that no file names."""
-    for path in [*_list_checkpoints(checkpoints.parent)[:-keep], *checkpoints.glob(f"*.pt{PARTIAL}")]:
+    partials = _named(checkpoints, f"({_CHECKPOINT}|{re.escape(BEST)}){re.escape(PARTIAL)}")
+    for path in filter(Path.is_file, [*_list_checkpoints(checkpoints.parent)[:-keep], *partials]):
         path.unlink()
-    if unnamed := set(checkpoints.glob(f"{shards.PREFIX}*")):
-        for path in checkpoints.glob("*.pt"):
+    folders = _named(checkpoints, shards.PREFIX + "[0-9]{8,}-[0-9]+")
+    if unnamed := {path for path in folders if path.is_dir() and not path.is_symlink()}:
+        for path in filter(Path.is_file, checkpoints.glob("*.pt")):
             with suppress(Exception):  # Format 1 has no shards, and a damaged file cannot use its own.
-                unnamed.discard(shards.folder_of(path, _peek(path)))
+                unnamed.discard(shards.folder_of(path, load_lazily(path)))
         for folder in unnamed:
             shutil.rmtree(folder)
-
-
-def _peek(path: Path) -> Any:
-    """Open a checkpoint without reading its tensors."""
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)

@@ -1,19 +1,24 @@
 """Loading a checkpoint into a run."""
 
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
 from torch.nn.parallel import DistributedDataParallel
 
-from longstride.optim.groups import regrouped
 from longstride.step.state import for_saving
 from longstride.train.checkpoint import shards
 from longstride.train.checkpoint.files import Progress, Saved
+from longstride.train.checkpoint.loss_state import load_trained
+from longstride.train.checkpoint.optimizer_state import fitted_optimizer_state
 from longstride.train.checkpoint.weights import misfit
 from longstride.train.distributed import replicas
 from longstride.train.errors import TrainingError
+from longstride.train.gradients import compute_gradients
+from longstride.train.graphs.replayer import Replayer
+from longstride.train.objective.tally import LossTally
 from longstride.train.optimizer import is_ours
 from longstride.train.recipe_data import data_difference
 from longstride.train.run import Run
@@ -27,11 +32,18 @@ def restore(run: Run, saved: Saved) -> Progress:
             f"go on over the present data in a new run, with --from {saved.path.parents[1]} and another --out. "
             + " ".join(run.data.notes)
         )
+    if not saved.is_origin and "loss" not in state and run.task.objective.shifted_for:
+        raise TrainingError(
+            f"{saved.path} is from release 0.2.0 or earlier, which did not shift these labels, and so trained each "
+            "position on its own token in place of the next. Start again with another --out, or go on from its "
+            f"weights and its optimizer's state with --from {saved.path.parents[1]} and another --out."
+        )
     with run.cluster.together():
         # The recipe can be unchanged while the code that it names is not.
         if run.cluster.is_main and (problem := misfit(state["model"], run.model)):
             raise TrainingError(f"{saved.path} does not fit the model: {problem}.")
     _settle_buckets(run)
+    _load_loss(run, saved)
     # A run that branches from another may have an average where that had none.
     average = run.average if state["recipe"].get("weight_average") else None
     if "shards" in state:
@@ -48,7 +60,7 @@ def restore(run: Run, saved: Saved) -> Progress:
     run.cluster.keep_pace()
 
     progress = Progress(**state["progress"])
-    if saved.changes.keys() & {"eval_train", "precision", "data.eval_tokens"}:
+    if saved.changes.keys() & {"eval_train", "precision", "data.eval_tokens", "coupled_loss"}:
         progress.scored_at = None  # The saved scores are not those that this run would give.
     return progress
 
@@ -62,6 +74,20 @@ def other_data(run: Run, saved: Saved) -> str | None:
     return run.cluster.broadcast(difference)
 
 
+def _load_loss(run: Run, saved: Saved) -> None:
+    """Releases up to 0.2.0 saved nothing of the loss, and under `--from` the loss may be another."""
+    loss, state = run.task.loss_module, saved.state.get("loss")
+    if loss is None or state is None:
+        return
+    if problem := misfit(state, loss):
+        if not saved.is_origin:
+            raise TrainingError(f"{saved.path} does not fit the loss: {problem}.")
+    elif any(key.startswith("loss.") for key in saved.changes):
+        load_trained(loss, state)
+    else:
+        loss.load_state_dict(state)
+
+
 def _load_from_rank_0(run: Run, average: nn.Module | None, state: dict[str, Any]) -> None:
     options = dcp.StateDictOptions(
         full_state_dict=True,
@@ -72,7 +98,7 @@ def _load_from_rank_0(run: Run, average: nn.Module | None, state: dict[str, Any]
         dcp.set_model_state_dict(run.model, state["model"], options=options)
         if average is not None:
             dcp.set_model_state_dict(average, state["average"], options=options)
-        saved = _completed(run, state["optimizer"]) if run.cluster.is_main else {}
+        saved = _completed(run, state, state["optimizer"]) if run.cluster.is_main else {}
         values = (value for entry in saved.get("state", {}).values() for value in entry.values())
         if not run.cluster.broadcast(any(getattr(value, "ndim", 0) for value in values)):
             # torch refuses to scatter a state that holds only counts, as that of SGD without momentum does.
@@ -82,12 +108,12 @@ def _load_from_rank_0(run: Run, average: nn.Module | None, state: dict[str, Any]
             # shard a whole state themselves.
             saved = run.cluster.broadcast(saved)
             options = dcp.StateDictOptions(full_state_dict=not is_ours(run.recipe.optimizer), strict=False)
-        dcp.set_optimizer_state_dict(run.model, run.optimizer, saved, options=options)
+        dcp.set_optimizer_state_dict(run.task.trained(), run.optimizer, saved, options=options)
 
 
 def _has_other_entries(run: Run, saved: dict[str, Any]) -> bool:
     """Whether rank 0's `saved` has keys, in its state or its groups, that the optimizer does not have now."""
-    live: Any = dcp.get_optimizer_state_dict(run.model, run.optimizer)
+    live: Any = dcp.get_optimizer_state_dict(run.task.trained(), run.optimizer)
     pairs = [(entry, live["state"].get(name, {})) for name, entry in saved.get("state", {}).items()]
     pairs += zip(saved.get("param_groups", ()), live["param_groups"], strict=False)
     return run.cluster.broadcast(any(theirs.keys() - ours.keys() for theirs, ours in pairs))
@@ -102,12 +128,12 @@ def _load_shards(run: Run, average: nn.Module | None, saved: Saved) -> None:
         for part, model in (("model", run.model), ("average", average)):
             if model is not None:
                 model.load_state_dict(shards.read(saved.path, state, part, into=model.state_dict()))
-        params = dict(run.model.named_parameters())
+        params = dict(run.task.trained().named_parameters())
         empty = {
-            name: {key: shards.empty_like(value, params[name]) for key, value in values.items()}
+            name: {key: shards.empty_like(value, params.get(name)) for key, value in values.items()}
             for name, values in state["optimizer"]["state"].items()
         }
-        loaded = _completed(run, shards.read(saved.path, state, "optimizer", into={"state": empty}))
+        loaded = _completed(run, state, shards.read(saved.path, state, "optimizer", into={"state": empty}))
         # The groups list their parameters by name, and the model's code may now make them in another order.
         names = {param: name for name, param in params.items()}
         for group, live in zip(loaded["param_groups"], run.optimizer.param_groups, strict=False):
@@ -115,8 +141,9 @@ def _load_shards(run: Run, average: nn.Module | None, saved: Saved) -> None:
         run.optimizer.load_state_dict(loaded)
 
 
-def _completed(run: Run, saved: dict[str, Any]) -> dict[str, Any]:
-    groups = list(regrouped(saved["param_groups"], run.optimizer.param_groups))
+def _completed(run: Run, state: dict[str, Any], optimizer: dict[str, Any]) -> dict[str, Any]:
+    saved = fitted_optimizer_state(run, state, optimizer)
+    groups = saved["param_groups"]
     # torch 2.9 wants an entry even for a parameter that has never had a gradient.
     empty: dict[str, Any] = {name: {} for group in groups for name in group["params"]}
     # Releases up to 0.2.0 saved a remainder in int16, which cannot be broadcast.
@@ -125,14 +152,14 @@ def _completed(run: Run, saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settle_buckets(run: Run) -> None:
-    """Run one backward pass for nothing, because DDP rearranges its buckets after its first.
+    """Run the first update's passes for nothing, because DDP rearranges its buckets after its first reduction.
 
     The arrangement fixes the order in which three or more ranks' gradients are added. Without this,
     the first update after resuming would round differently from that of an unbroken run.
     """
     if isinstance(run.parallel_task, DistributedDataParallel):
+        tally = LossTally(run.cluster)
+        eager = Replayer(run.task, tally, run.cluster, is_on=False, insists=False)
         with closing(run.training_batches(range(1))) as batches:
-            inputs, targets, _ = next(batches)
-        total, _ = run.parallel_task(inputs, targets)
-        total.backward()
+            compute_gradients(replace(run, noise=None, tally=tally, replayer=eager), batches, step=0)
         run.optimizer.zero_grad()

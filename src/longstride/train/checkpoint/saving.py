@@ -17,6 +17,7 @@ from longstride.step import state as states
 from longstride.train.average import STATISTICS
 from longstride.train.checkpoint import files, shards
 from longstride.train.checkpoint.files import Progress
+from longstride.train.checkpoint.loss_state import loss_state
 from longstride.train.distributed import replicas
 from longstride.train.errors import DIVERGED_ADVICE, Diverged, TrainingError
 from longstride.train.run import Run
@@ -110,7 +111,8 @@ def _state(run: Run, progress: Progress, gathered: bool) -> dict[str, Any]:
         **run.data_description,
         "model": dcp.get_model_state_dict(run.model, options=options),
         "average": {} if run.average is None else dcp.get_model_state_dict(run.average, options=options),
-        "optimizer": dcp.get_optimizer_state_dict(run.model, run.optimizer, options=options),
+        "loss": loss_state(run.task.loss_module),
+        "optimizer": dcp.get_optimizer_state_dict(run.task.trained(), run.optimizer, options=options),
         "skipped_outside": run.updater.skipped_outside,
         "scaler": run.scaler.state_dict(),
         "noise": {} if run.noise is None else run.noise.state_dict(),

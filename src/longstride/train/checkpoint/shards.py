@@ -92,7 +92,7 @@ def verify(path: Path, state: Mapping[str, Any], advice: str = "", share: slice 
             )
 
 
-def empty_like(saved: Any, param: Tensor) -> Any:
+def empty_like(saved: Any, param: Tensor | None) -> Any:
     """Memory for a value of an optimizer's state, sharded as its parameter now is."""
     if not (isinstance(saved, Tensor) and saved.is_meta):
         return saved

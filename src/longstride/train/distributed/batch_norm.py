@@ -20,8 +20,20 @@ def synchronize_batch_norm(model: nn.Module, device: torch.device) -> nn.Module:
         from timm.layers import convert_sync_batchnorm
 
         # timm folds the activation into its batch norm, and torch's conversion would drop it.
-        return convert_sync_batchnorm(model)
-    return nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        model = convert_sync_batchnorm(model)
+    else:
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    for layer in model.modules():
+        if isinstance(layer, nn.SyncBatchNorm):
+            layer.forward = partial(_in_float32_if_empty, layer.forward)  # type: ignore[method-assign]
+    return model
+
+
+def _in_float32_if_empty(own_forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    """SyncBatchNorm sends its sums in float32, but a rank with no examples sends zeros in its input's dtype."""
+    if inputs.numel() or inputs.itemsize > 2:
+        return own_forward(inputs)
+    return own_forward(inputs.float()).to(inputs.dtype)
 
 
 class _SumOverRanks(torch.autograd.Function):

@@ -96,7 +96,7 @@ def fill_shards(model: nn.Module, weights: dict[str, Tensor], cluster: Cluster) 
 
     for name, tensor in _named_tensors(model).items():
         if cluster.is_main:
-            whole = weights[name].detach().to(cluster.device)
+            whole = weights[name].detach().to(cluster.device, tensor.dtype)
         else:
             whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=cluster.device)
         parallel.share([whole], cluster)

@@ -1,8 +1,7 @@
 """Spreading a model over the ranks, with DDP or FSDP2."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,9 +14,8 @@ from torch.nn.parameter import is_lazy
 
 from longstride import _torch
 from longstride.train.blocks import blocks_of
-from longstride.train.data.batches import Piece
+from longstride.train.distributed.call_order import CallOrder
 from longstride.train.distributed.cluster import Cluster
-from longstride.train.recipe.keys import Recipe
 
 # Below this many weights, a block's own collectives cost more than the memory that they free.
 _SMALLEST_BLOCK = 100_000
@@ -26,10 +24,9 @@ _LARGE_MODEL = 50_000_000
 _SHARED_ALONE = 10_000
 
 
-def replicate(task: nn.Module, recipe: Recipe) -> nn.Module:
-    wrapped = DistributedDataParallel(
-        task, gradient_as_bucket_view=True, find_unused_parameters=recipe.find_unused_parameters
-    )
+def replicate(task: nn.Module) -> nn.Module:
+    """DDP need not look for unused parameters, since `Reducer` gives them gradients."""
+    wrapped = DistributedDataParallel(task, gradient_as_bucket_view=True)
     _torch.stop_timing(wrapped)
     # Freeing a gloo group waits for its threads, which need the GIL. In torch 2.9, DDP's reducer keeps the
     # GIL meanwhile and hangs. Attributes are freed in order, so this later one frees the group instead.
@@ -37,16 +34,22 @@ def replicate(task: nn.Module, recipe: Recipe) -> nn.Module:
     return wrapped
 
 
-def shard(model: nn.Module, cluster: Cluster) -> nn.Module:
+def shard(model: nn.Module, cluster: Cluster, *, by_blocks: bool) -> nn.Module:
+    """With `by_blocks`, each large block is gathered only while it runs. Otherwise the model is gathered as a whole."""
     mesh = init_device_mesh(cluster.device.type, (cluster.world_size,))
-    uses = _count_uses(model)
-    for block in blocks_of(model):
+    # FSDP2 cannot shard a scalar, such as CLIP's temperature. `Reducer` averages its gradient.
+    scalars = {parameter for parameter in model.parameters() if not parameter.ndim}
+    uses, sharded = _count_uses(model), []
+    for block in dict.fromkeys(blocks_of(model) if by_blocks else ()):
         pays = sum(parameter.numel() for parameter in block.parameters()) >= _SMALLEST_BLOCK
         # A weight that is tied to one outside the block has to be gathered by the root.
         if pays and all(uses[key] == count for key, count in _count_uses(block).items()):
             block.register_forward_hook(_copy_output)
-            fully_shard(block, mesh=mesh)
-    fully_shard(model, mesh=mesh)
+            fully_shard(block, mesh=mesh, ignored_params=scalars)
+            sharded.append(block)
+    fully_shard(model, mesh=mesh, ignored_params=scalars)
+    if sharded:
+        CallOrder(model, sharded)
     return model
 
 
@@ -62,21 +65,6 @@ def _count_uses(module: nn.Module) -> Counter[int]:
 def is_large(model: Any) -> bool:
     """Whether FSDP2 is used on this model for the sake of memory, so that no rank should hold all of it."""
     return sum(param.numel() for param in model.parameters() if not is_lazy(param)) >= _LARGE_MODEL
-
-
-@contextmanager
-def reducing_gradients(task: Any, piece: Piece) -> Iterator[None]:
-    """Reduce gradients across ranks in an update's last backward pass, and only accumulate them before that."""
-    if isinstance(task, DistributedDataParallel):
-        # DDP shares the buffers in the pass after one that reduced, but does not see a pass that was replayed.
-        task.require_forward_param_sync = piece.first
-        with nullcontext() if piece.last else task.no_sync():
-            yield
-        return
-    if isinstance(task.model, FSDPModule):
-        # A gradient that waits to be reduced is whole on every rank.
-        task.model.set_requires_gradient_sync(piece.last or is_large(task.model))
-    yield
 
 
 def reshard(model: nn.Module) -> None:

@@ -62,8 +62,9 @@ def live_tensors(run: Run, *, buffers: bool) -> Iterator[tuple[str, Tensor]]:
             return {}
         return dict(model.named_parameters()) | (dict(model.named_buffers()) if buffers else {})
 
-    state = {name: run.optimizer.state.get(param, {}) for name, param in run.model.named_parameters()}
-    return _described(named(run.model), named(run.average), state)
+    trained = run.task.trained()
+    state = {name: run.optimizer.state.get(param, {}) for name, param in trained.named_parameters()}
+    return _described(named(run.model) | run.task.loss_parameters(), named(run.average), state)
 
 
 def _described(

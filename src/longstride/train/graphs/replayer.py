@@ -16,8 +16,8 @@ from longstride import _torch
 from longstride.train.data.batches import MicroBatch, Piece, map_tensors, tensors_in
 from longstride.train.distributed.cluster import Cluster
 from longstride.train.graphs import cuda, safety
-from longstride.train.tally import LossTally
-from longstride.train.task import Task
+from longstride.train.objective.tally import LossTally
+from longstride.train.objective.task import Task
 
 # Eager updates before the first capture. DDP rearranges its buckets after its first, and times its first ten.
 _WARM_UP, _WARM_UP_OF_DDP = 3, 13
@@ -115,11 +115,11 @@ class Replayer:
 
     def _capture_pass(self, work: Callable[[], None], kind: _Kind, batch: MicroBatch) -> None:
         """Take the pass eagerly, and once more from the same state as a graph. The eager result is kept."""
-        model, generator = self._task.model, cuda.generator(self._cluster.device)
+        task, generator = self._task, cuda.generator(self._cluster.device)
         results: dict[str, list[Tensor]] = {
             "loss": [self._tally.running, self._tally.weight],
-            "gradients": [param.grad for param in model.parameters() if param.grad is not None],
-            "buffers": [buffer.detach() for buffer in model.buffers()],
+            "gradients": [param.grad for param in task.parameters() if param.grad is not None],
+            "buffers": [buffer.detach() for buffer in task.buffers()],
         }
         before, seed = map_tensors(Tensor.clone, results), generator.get_state()
         self._watch(work, _PASS)

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from longstride.train import host
 from longstride.train.distributed.cluster import Cluster
 from longstride.train.errors import TrainingError
 from longstride.train.graphs import cuda
+from longstride.train.objective.task import Task
 from longstride.train.optimizer import is_ours
 from longstride.train.recipe.keys import Recipe
-from longstride.train.task import Task
 
 # cuDNN and atomic additions do not round alike twice, and 16-bit activations magnify that.
 _DISAGREEMENT_ALLOWED = 0.02
@@ -41,7 +41,7 @@ def _ruled_out(recipe: Recipe, cluster: Cluster) -> str | None:
     reasons = {
         f"the device is {cluster.device.type}": not cuda.has_graphs(cluster.device),
         "FSDP2 manages its memory and streams in Python": several and recipe.strategy == "fsdp",
-        "find_unused_parameters waits for the device": several and recipe.find_unused_parameters,
+        "find_unused_parameters says that the passes may differ": several and recipe.find_unused_parameters,
         "an outside optimizer takes its rate from Python": not is_ours(recipe.optimizer),
         "noise_scale keeps its sums in Python": recipe.noise_scale,
         "activation_checkpointing saves the generator's state on the host": recipe.activation_checkpointing,
@@ -79,8 +79,8 @@ def watch(work: Callable[[], None], what: str, task: Task, device: torch.device)
 def _attributes(task: Task) -> dict[str, Any]:
     """The plain values that the model's and the loss's modules hold, and the addresses of their tensors."""
     modules = list(task.model.named_modules(prefix="model"))
-    if isinstance(loss := task.measures["loss"], nn.Module):
-        modules += loss.named_modules(prefix="loss")
+    if task.loss_module is not None:
+        modules += task.loss_module.named_modules(prefix="loss")
     values: dict[str, Any] = {}
     for prefix, module in modules:
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
@@ -93,7 +93,7 @@ def _attributes(task: Task) -> dict[str, Any]:
 
 
 def missing_gradient(task: Task) -> str | None:
-    for name, param in task.model.named_parameters():
+    for name, param in task.trained().named_parameters():
         if param.requires_grad and param.grad is None:
             return f"{name} gets no gradient, and a graph would leave it out for good"
     return None

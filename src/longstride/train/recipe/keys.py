@@ -194,7 +194,8 @@ class Recipe(BaseModel):
     weight_average: Annotated[Real, Field(gt=0, lt=1)] | None = None
     mixup: Annotated[Real, Field(ge=0)] | None = None
     cutmix: Annotated[Real, Field(ge=0)] | None = None
-    average_over: Annotated[Literal["examples", "tokens"], Folded] = "examples"
+    average_over: Annotated[Literal["auto", "examples", "tokens"], Folded] = "auto"
+    coupled_loss: Annotated[Literal["auto"] | bool, BeforeValidator(_auto_or_switch)] = "auto"
 
     device: Annotated[Literal["auto", "cpu", "cuda", "xla"], Folded] = "auto"
     precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_precision)] = (

@@ -19,6 +19,7 @@ from rich.console import Console
 from longstride._messages import printable
 from longstride.train.checkpoint import export
 from longstride.train.checkpoint.files import BEST, Progress
+from longstride.train.checkpoint.loss_state import LOSS_FILE
 from longstride.train.folder import remove_outdated
 from longstride.train.recipe.file import to_toml
 from longstride.train.recipe.schedule import describe_scaling
@@ -30,7 +31,15 @@ from longstride.train.storage import write_text, writing
 
 _SECONDS_BETWEEN_LINES = 10
 # What is written when a run ends, by `train` or by a sweep. The presence of result.json vouches for the rest.
-_FINAL_FILES = ("result.json", "test.json", "diverged.json", "weights.pt", export.DESCRIPTION, "curves.png")
+_FINAL_FILES = (
+    "result.json",
+    "test.json",
+    "diverged.json",
+    "weights.pt",
+    LOSS_FILE,
+    export.DESCRIPTION,
+    "curves.png",
+)
 
 
 def say(text: str) -> None:

@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from typing import Annotated, Any
 
-import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
@@ -22,7 +22,7 @@ def _mean_per_example(values: Tensor, targets: Tensor) -> Tensor:
     """Average over each example's targets, so that the examples weigh alike in any micro-batch."""
     if targets.ndim == 1:
         return values
-    counted = (targets != IGNORED).flatten(1)
+    counted = (targets.long() != IGNORED).flatten(1)
     return (values.view_as(counted) * counted).sum(1) / counted.sum(1).clamp(min=1)
 
 
@@ -66,7 +66,9 @@ def build_loss(table: Table) -> Measure:
         with plugins.building("loss", table.name):
             return function(**plugins.arguments(function, "loss", table.options))
     if isinstance(function, nn.Module) and not table.options:
-        return function
+        return deepcopy(
+            function
+        )  # Training changes its parameters, and a sweep takes many runs in one process.
     # The first two parameters are the outputs and the targets, whatever they are called.
     supplied = dict.fromkeys(list(inspect.signature(function).parameters)[:2], ...)
     options = plugins.arguments(function, "loss", table.options, **supplied)
@@ -88,9 +90,19 @@ def build_metrics(names: dict[str, str], outputs: Any, targets: Any) -> dict[str
     return metrics | {key: plugins.find("metric", name, METRICS) for key, name in names.items()}
 
 
-def move_to(device: torch.device, *measures: Measure) -> None:
-    """Move the losses and metrics that are modules, since they may hold tensors such as class weights."""
-    for measure in measures:
-        module = measure.func if isinstance(measure, partial) else measure
-        if isinstance(module, nn.Module):
-            module.to(device)
+def function_of(measure: Measure) -> Any:
+    """The loss or metric without the recipe's options."""
+    return measure.func if isinstance(measure, partial) else measure
+
+
+def module_of(measure: Measure) -> nn.Module | None:
+    return function if isinstance(function := function_of(measure), nn.Module) else None
+
+
+def is_built_in(measure: Measure) -> bool:
+    return function_of(measure) in METRICS.values()
+
+
+def is_plain_cross_entropy(loss: Measure) -> bool:
+    """Whether this is the default loss, which gives way to a model's own."""
+    return function_of(loss) is cross_entropy and not getattr(loss, "keywords", {}).get("label_smoothing")

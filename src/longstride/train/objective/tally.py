@@ -13,7 +13,7 @@ class LossTally:
 
     Attributes:
         running: This rank's part of the mean loss of the update under way.
-        weight: Where the mean is over tokens: this rank's counted ones, as a share of a batch that is full of them.
+        weight: Where the mean is over targets: the weight of this rank's targets in the update under way.
     """
 
     def __init__(self, cluster: Cluster) -> None:
@@ -26,11 +26,11 @@ class LossTally:
     def add(self, loss: Tensor) -> None:
         self.running += loss.detach()
 
-    def correct_for_tokens(self) -> Tensor:
-        """Make the loss a mean over all ranks' counted tokens, and return the factor that does so."""
+    def correct_weight(self, assumed: int) -> Tensor:
+        """Divide the loss by all ranks' weight in place of the `assumed` weight, and return the factor that does so."""
         if self._cluster.world_size > 1:
             torch.distributed.all_reduce(self.weight)
-        factor = torch.where(self.weight > 0, 1 / self.weight, 0)
+        factor = torch.where(self.weight > 0, torch.full_like(self.weight, assumed) / self.weight, 0)
         self.running *= factor
         self.weight.zero_()
         return factor

@@ -1,0 +1,57 @@
+"""FSDP2 gathers a block when it is called, so ranks that call different blocks would mix up their shards."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from longstride.train.blocks import IS_SAME_ON_ALL_RANKS
+from longstride.train.errors import TrainingError
+
+
+def declares_layer_drop(model: nn.Module) -> bool:
+    """Whether a model says, as those of transformers and fairseq do, that it skips layers at random."""
+    holders = (each for module in model.modules() for each in (module, getattr(module, "config", None)))
+    return any(getattr(holder, "layerdrop", 0) for holder in holders)
+
+
+class CallOrder:
+    """Ends the run before a pass gathers other blocks than the first pass did. That takes no communication."""
+
+    def __init__(self, model: nn.Module, blocks: list[nn.Module]) -> None:
+        self._expected: dict[bool, list[str]] = {}
+        self._calls: list[str] | None = None
+        self._is_training = True
+        model.register_forward_pre_hook(self._start)
+        model.register_forward_hook(self._end)
+        for name, module in model.named_modules():
+            if module in blocks:
+                module.register_forward_pre_hook(partial(self._call, name), prepend=True)
+
+    @torch.compiler.disable
+    def _start(self, model: nn.Module, _: Any) -> None:
+        self._calls, self._is_training = None if IS_SAME_ON_ALL_RANKS.get() else [], model.training
+
+    @torch.compiler.disable
+    def _call(self, name: str, *_: Any) -> None:
+        if self._calls is not None:  # Otherwise the backward pass is computing the block's activations again.
+            self._calls.append(name)
+            expected = self._expected.get(self._is_training, self._calls)
+            if expected[len(self._calls) - 1 : len(self._calls)] != [name]:
+                raise _refusal(f"{name} out of turn")
+
+    @torch.compiler.disable
+    def _end(self, *_: Any) -> None:
+        calls, self._calls = self._calls, None
+        if calls is not None and (
+            skipped := self._expected.setdefault(self._is_training, calls)[len(calls) :]
+        ):
+            raise _refusal(f"fewer blocks than before, and left out {skipped[0]}")
+
+
+def _refusal(what: str) -> TrainingError:
+    return TrainingError(
+        f'A forward pass has called {what}. Under strategy = "fsdp", every pass must call the same blocks in the same '
+        "order. Set find_unused_parameters = true, which gathers the model as a whole."
+    )

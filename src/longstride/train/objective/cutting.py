@@ -1,0 +1,118 @@
+"""Finding the cut at which micro-batches' values can be joined, and checking it against one pass on all of them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from longstride.train.objective.coupling import ALONE, EXAMPLES, PARTS, WHOLE, as_part, rows_of
+from longstride.train.objective.cut import Cut
+from longstride.train.objective.layout import Layout, Part
+from longstride.train.objective.task import Task
+from longstride.train.objective.trees import leaves_of, map_tensors, tensors_of
+from longstride.train.objective.watching import graph_only, reached_from
+
+
+def cut_at_output(task: Task, inputs: Any, targets: Any) -> tuple[Cut | None, bool]:
+    """Return the cut if the outputs' shapes allow it, and whether joining there gives the whole batch's outputs.
+
+    It does not for a model that draws random numbers in evaluation, or that computes across examples.
+    """
+    cuts = list(_candidates(task, Cut(), inputs, targets))
+    confirmed = next((cut for cut in cuts if _is_confirmed(task, cut, inputs, targets)), None)
+    return (confirmed, True) if confirmed else (next(iter(cuts), None), False)
+
+
+def cut_inside(task: Task, inputs: Any, targets: Any) -> Cut | None:
+    """A cut after the outermost modules that treat each example alone, if the model can go on from there."""
+    with suppress(Exception):
+        if modules := _modules_by_example(task, inputs, targets):
+            for cut in _candidates(task, Cut(modules), inputs, targets):
+                for each in (_with_needs(task, cut, inputs, targets), cut):
+                    if _is_confirmed(task, each, inputs, targets):
+                        return each
+    return None
+
+
+def is_close(got: Tensor, wanted: Tensor, task: Task) -> bool:
+    """Up to what kernels for different batch sizes round differently."""
+    is_rounded = task.dtype != torch.float32 or any(each.itemsize == 2 for each in task.model.parameters())
+    got, wanted = (each.detach().float().nan_to_num(0, 0, 0) for each in (got, wanted))
+    return got.shape == wanted.shape and bool(
+        (got - wanted).norm() <= (5e-2 if is_rounded else 5e-3) * wanted.norm()
+    )
+
+
+def _parts(task: Task, cut: Cut, inputs: Any, targets: Any, training: bool) -> list[Part]:
+    task.train(training)
+    batches = [(rows, rows_of(inputs, rows), rows_of(targets, rows)) for rows in PARTS]
+    return [as_part(cut.with_batch(cut.record(task, *batch), *batch), rows) for rows, *batch in batches]
+
+
+def _candidates(task: Task, cut: Cut, inputs: Any, targets: Any) -> Iterator[Cut]:
+    layouts = [Layout.of(*_parts(task, cut, inputs, targets, training)) for training in (False, True)]
+    if known := tuple(each for each in layouts if each is not None and None not in layouts):
+        yield replace(cut, layouts=known)
+        if any(rows and rows.each > 1 for layout in known for rows in layout.leaves):
+            yield replace(cut, layouts=tuple(layout.by_view() for layout in known))
+
+
+def _is_confirmed(task: Task, cut: Cut, inputs: Any, targets: Any) -> bool:
+    layout, parts = cut.layouts[False], _parts(task, cut, inputs, targets, training=False)
+    got = cut.resume(task, *layout.join(parts, EXAMPLES, ALONE))
+    wanted = task.predict(rows_of(inputs, WHOLE), rows_of(targets, WHOLE))
+    pairs = list(zip(leaves_of(got), leaves_of(wanted), strict=True))
+    if cut.modules:
+        # What the loss does not read is NaN, and is passed over.
+        pairs = [(a, b) for a, b in pairs if not (isinstance(a, Tensor) and a.isnan().any())]
+        pairs.append((task.training_loss(got, targets).sum, task.training_loss(wanted, targets).sum))
+    else:
+        # A number beside the examples' outputs, such as a router's loss, spans one micro-batch.
+        pairs = [pair for pair, rows in zip(pairs, layout.leaves, strict=False) if rows is not None]
+    return bool(pairs) and all(is_close(a, b, task) for a, b in pairs if isinstance(a, Tensor))
+
+
+def _with_needs(task: Task, cut: Cut, inputs: Any, targets: Any) -> Cut:
+    """Leave out the hidden states and the images that the rest of the model does not read."""
+    layouts = []
+    for training, layout in enumerate(cut.layouts):
+        whole = layout.join(_parts(task, cut, inputs, targets, bool(training)), EXAMPLES, ALONE)
+        candidates = {each.requires_grad_() for each in tensors_of(whole[:2]) if each.is_floating_point()}
+        with graph_only():
+            prediction = cut.resume(task, *whole)
+            logits = prediction.outputs if isinstance(prediction.outputs, Tensor) else None
+            unneeded = candidates - reached_from([task.training_loss(prediction, whole[2]).sum, logits])
+        layouts.append(
+            layout.needing([not (isinstance(each, Tensor) and each in unneeded) for each in leaves_of(whole)])
+        )
+    return replace(cut, layouts=tuple(layouts))
+
+
+def _modules_by_example(task: Task, inputs: Any, targets: Any) -> tuple[str, ...]:
+    """The names of the modules whose outputs all grow in step with the number of examples."""
+    shapes: dict[str, list[Any]] = defaultdict(list)
+
+    def note(name: str, module: nn.Module, arguments: Any, output: Any) -> None:
+        shapes[name].append(map_tensors(lambda each: torch.empty(each.shape, device="meta"), output))
+
+    fits: dict[str, bool] = {}
+    with ExitStack() as hooks:
+        for name, module in list(task.model.named_modules())[1:]:
+            hooks.enter_context(module.register_forward_hook(partial(note, name)))
+        for training in (False, True):
+            seen = []
+            for rows in PARTS:
+                shapes.clear()
+                task.train(training).predict(rows_of(inputs, rows), rows_of(targets, rows))
+                seen.append(dict(shapes))
+            for name in seen[0] | seen[1]:
+                layout = Layout.of(
+                    *(as_part(each.get(name), rows) for each, rows in zip(seen, PARTS, strict=True))
+                )
+                fits[name] = fits.get(name, True) and bool(layout and layout.leaves and all(layout.leaves))
+    return tuple(name for name, fit in fits.items() if fit)
