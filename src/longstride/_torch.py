@@ -1,6 +1,7 @@
 """Every use of torch's private names. `tests/test_torch_names.py` checks each against the installed torch."""
 
 import ctypes
+import gc
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -63,6 +64,15 @@ def built_by_zero_redundancy() -> bool:
     """Whether a ZeroRedundancyOptimizer is among the callers. It leaves no mark on the optimizer it builds."""
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
     return module is not None and any(frame.f_globals is vars(module) for frame, _ in walk_stack(None))
+
+
+def pipeline_stage_modules() -> list[torch.nn.Module]:
+    """This rank's parts of any pipeline that spans several ranks. A stage leaves no mark on its module."""
+    module = sys.modules.get("torch.distributed.pipelining.stage")
+    if module is None or not torch.distributed.is_initialized():
+        return []
+    stages = [each for each in gc.get_objects() if module._PipelineStageBase in type(each).__mro__]
+    return [stage.submod for stage in stages if stage.group_size > 1]
 
 
 def stop_loader(iterator: Any) -> None:

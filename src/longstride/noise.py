@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from longstride import _gloo, _torch, ops
 from longstride._values import as_number
 from longstride.backends import memory
+from longstride.integrations import deepspeed
 from longstride.rule.maths import scalar_dtype
 from longstride.step import shards
 
@@ -188,10 +189,11 @@ class NoiseScale:
         params = list({id(param): param for param in given if param.requires_grad}.values())
         if not params:
             raise ValueError("NoiseScale was given no parameter that requires a gradient.")
-        if any(shards.is_dtensor(param) or _torch.is_flattened(param) for param in params):
+        checks = (shards.is_dtensor, _torch.is_flattened, deepspeed.is_partitioned)
+        if any(is_sharded(param) for param in params for is_sharded in checks):
             raise ValueError(
-                "NoiseScale cannot measure sharded parameters: FSDP reduces a rank's own gradient before any "
-                "hook on them sees it. Measure on a short run under DDP, or in one process with accumulation."
+                "NoiseScale cannot measure sharded parameters: FSDP and DeepSpeed's ZeRO take their gradients "
+                "away before it sees them. Measure on a short run under DDP, or in one process with accumulation."
             )
         return params
 

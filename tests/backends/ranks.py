@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import longstride as ls
 from longstride import _torch
+from longstride.backends import agreement
 from tests.backends import muon_ranks, narrow_ranks
 from tests.regression import Regression
 from tests.support import RECIPES, assert_near, assert_same, build, give_gradients, run, tensors
@@ -275,6 +276,49 @@ def the_noise_scale_under_ddp_is_that_of_linear_regression_and_is_refused_under_
         assert len(set(estimates)) == 1
     with pytest.raises(ValueError, match="sharded parameters"):
         ls.NoiseScale(sharded(make_model()))
+
+
+def all_ranks_fall_back_if_one_must_and_one_that_is_late_is_refused():
+    from longstride.backends.selection import _FUSED, _fused
+
+    fused, is_faulty = _fused(_FUSED[DEVICE]), dist.get_rank() == 1
+    with pytest.MonkeyPatch.context() as patch:
+        # A decision lasts as long as the job, so these are kept apart from those of the other checks.
+        propose = agreement.propose
+        patch.setattr(agreement, "propose", lambda subject, obstacle: propose(f"test {subject}", obstacle))
+        patch.setattr(
+            fused,
+            "obstacle",
+            lambda _, dtypes: "it is broken" if is_faulty and torch.half in dtypes else None,
+        )
+        model = DistributedDataParallel(make_model().half())
+        optimizer = build("LAMB", model.parameters())
+        model(torch.randn(4, 5, device=DEVICE).half()).sum().backward()
+        with pytest.warns(UserWarning, match="slower 'portable'.*it is broken"):
+            optimizer.step()
+        assert optimizer.backends_used == ("portable",)
+
+        patch.setattr(fused, "fault", lambda *_: "its kernel is wrong" if is_faulty else None)
+        optimizer = build("LAMB", make_model().parameters())
+        if not is_faulty:
+            run(optimizer, 1)
+        dist.barrier()
+        if is_faulty:
+            with pytest.raises(
+                RuntimeError, match=r"Rank 1 cannot use the fused kernels.*its kernel is wrong"
+            ):
+                run(optimizer, 1)
+
+
+def a_pipeline_stage_refuses_max_grad_norm():
+    from torch.distributed.pipelining import PipelineStage
+
+    stage = PipelineStage(make_model(), dist.get_rank(), dist.get_world_size(), torch.device(DEVICE))
+    with pytest.raises(ValueError, match="one stage of a pipeline"):
+        run(build("LAMB", stage.submod.parameters()), 1)
+    for model, limit in ((stage.submod, None), (stage.submod, math.inf), (make_model(), 1.0)):
+        run(optimizer := build("LAMB", model.parameters(), max_grad_norm=limit), 1)
+        assert optimizer.applied_updates == 1
 
 
 def saves_a_checkpoint_in_mid_warm_up():

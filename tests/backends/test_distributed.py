@@ -29,6 +29,8 @@ CHECKS = {
         "a_gradient_that_becomes_a_partial_sum_between_steps_is_added_up",
         "sharded_experts_that_go_idle_equal_one_process",
         "flattened_shards_are_refused",
+        "a_pipeline_stage_refuses_max_grad_norm",
+        "all_ranks_fall_back_if_one_must_and_one_that_is_late_is_refused",
         "the_noise_scale_under_ddp_is_that_of_linear_regression_and_is_refused_under_fsdp2",
         "saves_a_checkpoint_in_mid_warm_up",
         "muon_saves_a_checkpoint",

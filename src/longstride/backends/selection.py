@@ -2,7 +2,7 @@
 
 import importlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from longstride._messages import unknown
-from longstride.backends import memory
+from longstride.backends import agreement, memory
 from longstride.backends.portable import PortableBucket
 from longstride.backends.protocol import Bucket, MatrixKernels
 from longstride.rule.narrow import SCALES
@@ -29,6 +29,16 @@ class BackendSelector:
             raise ValueError(unknown("backend", backend, BACKENDS))
         self.requested = backend
         self._warned: set[str] = set()
+        self._agreements: dict[tuple[str, str | None], str | None] = {}
+
+    def announce(self, weights: Iterable[Tensor]) -> None:
+        """Tell the other ranks what this machine cannot do, in time for them to fall back as well."""
+        if self.requested == "auto" and agreement.is_needed():
+            for device, dtype in {(weight.device, weight.dtype) for weight in weights}:
+                if (name := _FUSED.get(device.type)) and (
+                    obstacle := _machine_obstacle(name, device, [dtype])
+                ):
+                    agreement.propose(_subject(name, [dtype]), obstacle)
 
     def choose(self, label: str, columns: Mapping[str, Tensor], *, overlaps: bool) -> type[Bucket]:
         """The back end for one weight and its companions. Raises if the one that was named cannot serve them."""
@@ -36,26 +46,27 @@ class BackendSelector:
         name = _FUSED.get(device.type) if self.requested == "auto" else self.requested
         if name is None or name == "portable":
             return PortableBucket
-        try:
-            fused = importlib.import_module(f"longstride.backends.{name}").FusedBucket
-        except ImportError as error:
-            return self._fall_back(name, label, f"{name} cannot be imported ({error})")
-        obstacle = fused.obstacle(device, [tensor.dtype for tensor in columns.values()])
+        dtypes = [tensor.dtype for tensor in columns.values()]
+        obstacle = self._agreed(_subject(name, dtypes), _machine_obstacle(name, device, dtypes))
         obstacle = obstacle or _layout_obstacle(columns)
         if obstacle is None and overlaps:
             obstacle = "it shares memory with another tensor of the step"
-        return fused if obstacle is None else self._fall_back(name, label, obstacle)
+        return _fused(name) if obstacle is None else self._fall_back(name, label, obstacle)
 
     def trusted(
         self, chosen: type[Bucket], label: str, spec: KernelSpec, numbers: Sequence[float], on: torch.device
     ) -> type[Bucket]:
         """The chosen back end, unless it was `auto` that chose it and its kernels fail their self-check."""
-        fault = chosen.fault(spec, numbers, on) if self.requested == "auto" else None
+        if self.requested != "auto" or chosen is PortableBucket:
+            return chosen
+        fault = self._agreed(f"{chosen.backend} {spec.rule.name} {spec[1:]}", chosen.fault(spec, numbers, on))
         return chosen if fault is None else self._fall_back(chosen.backend, label, fault)
 
     def matrix_kernels(self, chosen: type[Bucket], on: torch.device) -> MatrixKernels | None:
         """The chosen back end's, if it has any, and unless `auto` finds a fault in them."""
-        if self.requested == "auto" and (fault := chosen.matrix_fault(on)) is not None:
+        if self.requested != "auto" or chosen.matrix_kernels is None:
+            return chosen.matrix_kernels
+        if (fault := self._agreed(f"{chosen.backend} matrices", chosen.matrix_fault(on))) is not None:
             self.warn_once(
                 f"product: {fault}", f"Using torch's slower matrix products to orthogonalise: {fault}."
             )
@@ -66,6 +77,14 @@ class BackendSelector:
         if reason not in self._warned:
             warnings.warn(message, stacklevel=2)
             self._warned.add(reason)
+
+    def _agreed(self, subject: str, obstacle: str | None) -> str | None:
+        """An obstacle that lies in one rank's machine holds for all ranks."""
+        if self.requested != "auto" or not agreement.is_needed():
+            return obstacle
+        if (subject, obstacle) not in self._agreements:
+            self._agreements[subject, obstacle] = agreement.agreed(subject, obstacle)
+        return self._agreements[subject, obstacle]
 
     def _fall_back(self, fused: str, label: str, obstacle: str) -> type[Bucket]:
         if self.requested != "auto":
@@ -91,6 +110,22 @@ def compiled_check() -> Any:
         stacklevel=2,
     )
     return None
+
+
+def _fused(name: str) -> type[Bucket]:
+    return importlib.import_module(f"longstride.backends.{name}").FusedBucket
+
+
+def _machine_obstacle(name: str, device: torch.device, dtypes: Sequence[torch.dtype]) -> str | None:
+    try:
+        return _fused(name).obstacle(device, dtypes)
+    except ImportError as error:
+        return f"{name} cannot be imported ({error})"
+
+
+def _subject(name: str, dtypes: Sequence[torch.dtype]) -> str:
+    """Of all dtypes, only float16 needs instructions that a processor may lack."""
+    return f"{name} float16" if torch.float16 in dtypes else name
 
 
 def _layout_obstacle(columns: Mapping[str, Tensor]) -> str | None:

@@ -11,7 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from longstride import _torch
 from longstride.backends.control import NORM, Signals
-from longstride.optim import assigned_groups, loaded_rates, loading, new_group, options, stats
+from longstride.integrations import deepspeed
+from longstride.optim import assigned_groups, loaded_rates, loading, new_group, options, partial_views, stats
 from longstride.rule.contract import Group, Options, Rule
 from longstride.rule.options import STATE_DTYPE, switch
 from longstride.step import lr_scale
@@ -125,6 +126,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._counter.rates.schedules.append(schedule)
         self._counter.publish(applied, skipped, first=len(groups) - 1)
         self._hold_scales()
+        self._stepper.selector.announce(group["params"])
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -243,6 +245,15 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _step(self, *, defer: bool = False) -> Deferred:
         if not (groups := self._groups()):
             return []
+        call = deepspeed.current_call(groups)
+        if call.is_dummy:
+            return []
+        partial_views.check_deepspeed(call, self._rule, groups, self._counter.rates.schedules)
+        if not self._is_outside_pipelines and partial_views.clips(groups):
+            partial_views.check_pipeline(groups)
+            self._is_outside_pipelines = True
+        if not call.begins_update:
+            self._counter.take_back()
         # GradScaler sets these two for the length of the call. The flag is the integer 0 without gradients.
         found_inf, grad_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         signals = Signals(found_inf if isinstance(found_inf, Tensor) else None, grad_scale)
@@ -287,5 +298,5 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _start(self, stepper: Stepper, fused_grad_scaler: bool) -> None:
         self._stepper, self._counter, self._fused_grad_scaler = stepper, stepper.counter, fused_grad_scaler
-        self._earlier_schedules = WeakIdKeyDictionary()
+        self._earlier_schedules, self._is_outside_pipelines = WeakIdKeyDictionary(), False
         _torch.use_fused_scaler_protocol(self, fused_grad_scaler)

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from longstride.integrations import deepspeed
+
 # The count lives in the first group, so that every kind of optimizer checkpoint carries it.
 _COUNT = "applied_updates"
 
@@ -67,6 +69,8 @@ class _Counter:
     def before_step(self, optimizer: Optimizer, *_: Any) -> None:
         # GradScaler calls a fused optimizer even on overflow, and says so in `found_inf`.
         applies = not (getattr(optimizer, "found_inf", False) or _is_dummy_step(optimizer))
+        call = deepspeed.current_call(optimizer.param_groups)
+        applies &= call.begins_update and not call.is_dummy
         # An assignment, not an increment: hooks run twice if `step` calls its parent's.
         self._count_after_step = applied_updates(optimizer) + applies
 

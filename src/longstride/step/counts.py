@@ -62,6 +62,12 @@ class UpdateCounter:
             counts = self.read()
             self.publish(counts[0] + (not skipped), counts[1] + skipped)
 
+    def take_back(self) -> None:
+        """Before a step that belongs to the same update as the last step: leave the last step uncounted."""
+        applied, skipped = self.read()
+        self.leave_device()
+        self.publish(max(0, applied - 1), skipped)
+
     def plain_values(self) -> list[Group]:
         """For each group, the entries that the device holds, as numbers."""
         if self.host_knows:

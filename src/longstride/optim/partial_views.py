@@ -1,0 +1,45 @@
+"""Refuses a step that would be wrong because another stack shows the optimizer only a part of the model."""
+
+import math
+from collections.abc import Sequence
+
+from longstride import _torch
+from longstride.integrations.deepspeed import Call
+from longstride.rule.contract import Group, Rule
+from longstride.step.rates import Schedule
+
+
+def check_deepspeed(
+    call: Call, rule: Rule, groups: Sequence[Group], schedules: Sequence[Schedule | None]
+) -> None:
+    if call.is_flat and rule.before is not None:
+        raise ValueError(
+            f"ls.{rule.name} needs whole tensors, but DeepSpeed's ZeRO gives it flat shards that have lost the "
+            "tensors' boundaries. Use ZeRO's stage 0, or shard with torch.distributed.fsdp.fully_shard (FSDP2)."
+        )
+    if call.is_flat and (limit := groups[0].get("max_grad_norm")) is not None:
+        raise ValueError(
+            f"DeepSpeed's ZeRO gives each step only a part of the gradients, so max_grad_norm (here {limit}) would "
+            "see a part of the norm. Pass max_grad_norm=None, and set gradient_clipping in DeepSpeed's config."
+        )
+    if call.is_partial and any(schedule is not None for schedule in schedules):
+        raise ValueError(
+            "DeepSpeed's ZeRO, in stage 3, calls step several times for each update, so a schedule given as lr "
+            "would not keep its pace. Give the optimizer a number as lr, and pass "
+            "ls.Scheduler(optimizer, schedule) to DeepSpeed as lr_scheduler."
+        )
+
+
+def clips(groups: Sequence[Group]) -> bool:
+    return groups[0].get("max_grad_norm") not in (None, math.inf)
+
+
+def check_pipeline(groups: Sequence[Group]) -> None:
+    """For an optimizer that `clips`. This searches all of Python's objects, so call it once."""
+    staged = {id(param) for module in _torch.pipeline_stage_modules() for param in module.parameters()}
+    if any(id(param) in staged for group in groups for param in group["params"]):
+        raise ValueError(
+            f"These parameters are one stage of a pipeline, so max_grad_norm (here {groups[0]['max_grad_norm']}) "
+            "would clip by a part of the norm. Pass max_grad_norm=None, and before the step clip by the norm of "
+            "all the stages' gradients, with torch.nn.utils.clip_grads_with_norm_."
+        )
