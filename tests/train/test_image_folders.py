@@ -160,8 +160,9 @@ def test_a_released_run_of_a_pretrained_model_resumes_with_the_values_that_it_be
     run(tmp_path / "unbroken", recipe)
     run(tmp_path / "resumed", recipe | {"max_steps": 1})
     state = torch.load(path := tmp_path / "resumed" / "checkpoints" / "step-00000001.pt")
-    torch.save({key: state[key] for key in state.keys() - {"normalization", "data_fingerprint"}}, path)
-    monkeypatch.setattr("longstride.train.run.normalization_of", lambda model: HALVES)
+    added = {"normalization", "data_digest", "own_examples", "classes", "text"}
+    torch.save({key: state[key] for key in state.keys() - added}, path)
+    monkeypatch.setattr("longstride.train.recipe_data.normalization_of", lambda model: HALVES)
     run(tmp_path / "resumed", recipe)
     assert_same_weights(tmp_path / "resumed", tmp_path / "unbroken")
     run(tmp_path / "new", recipe)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from longstride._messages import unknown
-from longstride.train import plugins
+from longstride.train import plugins, vocabulary
 from longstride.train.data import Data
 from longstride.train.errors import TrainingError
 from longstride.train.gpt import gpt
@@ -101,8 +101,11 @@ def _torchvision(name: str, options: dict[str, Any], data: Data) -> nn.Module:
     # torchvision loads its weights only into a model with their own classes, so the head is replaced afterwards.
     classes = options.pop("num_classes", None)
     model = models.get_model(name, **options)
-    path, head = [each for each in model.named_modules() if isinstance(each[1], nn.Linear | nn.Conv2d)][-1]
-    if classes not in (None, len(head.weight)):
+    layers: list[Any] = [each for each in model.named_modules() if isinstance(each[1], nn.Linear | nn.Conv2d)]
+    saved_classes = len(layers[-1][1].weight)
+    # Inception, GoogLeNet and the models for segmentation have auxiliary heads too.
+    heads = [(path, layer) for path, layer in layers if len(layer.weight) == saved_classes]
+    for path, head in heads if classes not in (None, saved_classes) else ():
         if isinstance(head, nn.Linear):
             model.set_submodule(path, nn.Linear(head.in_features, classes))
         else:
@@ -148,7 +151,25 @@ def _transformers(name: str, options: dict[str, Any], data: Data) -> nn.Module:
     options = _known(num_labels=data.num_classes) | options
     build = model_class.from_config if is_auto else model_class
     if pretrained is None:
-        return build(type(defaults)(**_known(vocab_size=data.vocab_size) | options))
+        from_data = _known(vocab_size=data.vocab_size) | vocabulary.special_tokens_for(defaults, data)
+        config = type(defaults)(**from_data | options)
+        # A model of text and images keeps the settings of its text apart.
+        if data.text and (text_config := config.get_text_config()) is not config:
+            text_defaults = defaults.get_text_config()
+            for key, token in vocabulary.special_tokens_for(text_defaults, data).items():
+                if getattr(text_config, key, None) == getattr(text_defaults, key):
+                    setattr(text_config, key, token)
+        model = build(config)
+        if (
+            data.text
+            and vocabulary.counts_positions_from_padding(model)
+            and getattr(config, "pad_token_id", 0) is None
+        ):
+            raise TrainingError(
+                f"{name} numbers its positions from its padding token on, and the data has no padding token. Set "
+                "model.pad_token_id to a small token that does not occur in the data."
+            )
+        return model
     if torch.empty(0).is_meta:
         return build(type(defaults).from_pretrained(pretrained, **options)).float()
     # transformers reports what it leaves out. Only the head may have another size than the saved one.
@@ -197,4 +218,5 @@ def build_model(table: Table, data: Data, inputs: Any, *, on_meta: bool = False)
         model = function(**plugins.arguments(function, "model", table.options, **offered))
     if not isinstance(model, nn.Module):
         raise TrainingError(f"{table.name} must return a torch.nn.Module, not {type(model).__name__}.")
+    vocabulary.adopt_special_tokens(model, data)
     return model

@@ -1,26 +1,49 @@
 """A recipe's data, prepared as its model expects, and the check that a checkpoint was trained on the same data."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from longstride.train import data as data_sets
-from longstride.train.data import Data, fingerprint, load_data
+from longstride.train import released_data
+from longstride.train.data import Data, load_data, own_examples
+from longstride.train.data.fingerprint import whole_digest
+from longstride.train.data.text import MASKED_BYTES
+from longstride.train.data.tokenizer import BYTES
+from longstride.train.data.tokens.data_sets import TextChoices
+from longstride.train.errors import TrainingError
 from longstride.train.pretrained import normalization_of
 from longstride.train.recipe.keys import Recipe
-
-# How many of a folder's images are read to tell whether a resumed run has the data that it began with.
-_IMAGES_COMPARED = 64
+from longstride.train.text_choices import ModelsText
 
 
 def data_for(recipe: Recipe, saved: Mapping[str, Any] | None = None) -> Data:
     """Load the data. A run that goes on from the checkpoint `saved` keeps the preparation that it began with."""
-    if saved is None:
-        return load_data(recipe.data, lambda: normalization_of(recipe.model))
-    return load_data(recipe.data, lambda: saved.get("normalization"))
+    before = {} if saved is None else _text_of(saved)
+    model = ModelsText(recipe, None if saved is None else before)
+    data = load_data(
+        recipe.data,
+        lambda: normalization_of(recipe.model) if saved is None else saved.get("normalization"),
+        TextChoices(model.tokenizer, model.objective, before.get("first_eval_tokens")),
+    )
+    if saved is not None:
+        _check_same_classes(saved, data)
+    if data.text is None or data.vocab_size is None:
+        return data
+    tokenizer = data.text.tokenizer
+    if tokenizer is None:
+        model.check_token_files(data.vocab_size)
+    # A model that began with the masked objective has rows for its three special tokens.
+    if tokenizer is not None and tokenizer.name == BYTES and before.get("vocab_size") == MASKED_BYTES.size:
+        data = replace(data, vocab_size=MASKED_BYTES.size)
+    assert data.text is not None
+    return replace(data, text=replace(data.text, keeps_model_padding=bool(before.get("keeps_model_padding"))))
 
 
 def count_examples(recipe: Recipe) -> int:
     """Count the training examples that a new run of this recipe would have."""
+    if recipe.data.name.replace("_", "-") in ("text", "python-source"):
+        return len(data_for(recipe).train)
     return data_sets.count_examples(recipe.data)
 
 
@@ -28,8 +51,11 @@ def describe_data(data: Data) -> dict[str, Any]:
     """Return the entries of a checkpoint that say which data it was trained on. Only rank 0 calls this."""
     return {
         "train_examples": len(data.train),
-        "data_fingerprint": fingerprint(data, _IMAGES_COMPARED),
+        "data_digest": whole_digest(data),
+        "own_examples": own_examples.summarize(data),
+        "classes": list(data.class_names),
         "normalization": data.normalization and [list(part) for part in data.normalization],
+        "text": _describe_text(data),
     }
 
 
@@ -38,11 +64,59 @@ def data_difference(saved: Mapping[str, Any], data: Data, described: Mapping[str
 
     `described` is the result of `describe_data(data)`. Only rank 0 calls this.
     """
+    is_released = "data_digest" not in saved
     if saved["train_examples"] != described["train_examples"]:
-        return (
+        difference = (
             f"It was trained on {saved['train_examples']:,} examples, but the data now has "
             f"{described['train_examples']:,}."
         )
-    if saved.get("data_fingerprint", described["data_fingerprint"]) != described["data_fingerprint"]:
-        return "The examples are not the same as when it was written."
-    return None
+    elif (
+        not released_data.has_same_examples(saved, data)
+        if is_released
+        else saved["data_digest"] != described["data_digest"]
+        or own_examples.differ(saved["own_examples"], described["own_examples"])
+    ):
+        difference = "The examples are not the same as when it was written."
+    else:
+        return None
+    return " ".join([difference, *released_data.misreadings(saved, data)]) if is_released else difference
+
+
+def _describe_text(data: Data) -> dict[str, Any]:
+    if data.text is None:
+        return {}
+    tokenizer = data.text.tokenizer
+    return {
+        "objective": data.preprocessing["objective"],
+        "tokenizer": tokenizer and tokenizer.name,
+        "vocabulary": tokenizer and tokenizer.vocabulary_digest,
+        "vocab_size": data.vocab_size,
+        "first_eval_tokens": data.text.first_eval_tokens,
+        "keeps_model_padding": data.text.keeps_model_padding,
+    }
+
+
+def _text_of(saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    return saved["text"] if "text" in saved else released_data.text_of(saved)
+
+
+def _check_same_classes(saved: Mapping[str, Any], data: Data) -> None:
+    """The head's rows, and their optimizer state, belong to the classes that they were trained on.
+
+    If the examples and their labels are the same, the classes have only been renamed.
+    """
+    before, now = saved.get("classes"), list(data.class_names)
+    if not before or not now or before == now:
+        return
+    has_moved = any(name in before and before.index(name) != number for number, name in enumerate(now))
+    if len(before) == len(now) and not has_moved and saved["data_digest"] == whole_digest(data):
+        return
+    number = next(
+        n for n, (old, new) in enumerate(zip([*before, None], [*now, None], strict=False)) if old != new
+    )
+    old, new = (repr(names[number]) if number < len(names) else "absent" for names in (before, now))
+    raise TrainingError(
+        f"The checkpoint was trained on other classes: class {number} was {old} and is now {new}. Neither a resume "
+        "nor --from can go on with its head. Restore the data, or start a new run with init_weights set to the "
+        "checkpoint, which matches the classes by name."
+    )

@@ -8,30 +8,37 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
+from longstride.train.checkpoint.description import DESCRIPTION, FOR_TRANSFORMERS
 from longstride.train.data import Data
 from longstride.train.errors import TrainingError, describe
 from longstride.train.recipe.keys import Recipe
 from longstride.train.storage import PARTIAL, write_text, writing
+from longstride.train.vocabulary import is_from_transformers
 
-DESCRIPTION, FOR_TRANSFORMERS = "weights.json", "transformers-model"
+__all__ = [
+    "DESCRIPTION",
+    "FOR_TRANSFORMERS",
+    "describe_weights",
+    "is_from_transformers",
+    "remove_for_transformers",
+    "save_for_transformers",
+]
+
 _PILLOW_FILTERS = {"bilinear": 2, "bicubic": 3}
 
 
 def describe_weights(recipe: Recipe, data: Data, folder: Path) -> None:
     normalization = {} if data.normalization is None else data.normalization._asdict()
+    tokenizer = data.text and data.text.tokenizer
+    vocabulary = {"vocabulary_digest": tokenizer.vocabulary_digest} if tokenizer else {}
     description = {
         "model": recipe.model.model_dump(),
         "classes": data.class_names or None,
         "vocab_size": data.vocab_size,
-        "preprocessing": data.preprocessing | normalization,
+        "preprocessing": data.preprocessing | normalization | vocabulary,
     }
     write_text(folder / DESCRIPTION, json.dumps(description, indent=1, default=str) + "\n")
-
-
-def is_from_transformers(model: nn.Module) -> bool:
-    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
 
 
 def remove_for_transformers(folder: Path) -> None:
@@ -48,8 +55,8 @@ def save_for_transformers(model: Any, weights: dict[str, Any], data: Data, folde
     try:
         with writing(partial):
             _rebuilt(model, weights, data).save_pretrained(partial)
-            if data.tokenizer is not None:
-                data.tokenizer.save_pretrained(partial)
+            if data.text and data.text.tokenizer and data.text.tokenizer.loaded is not None:
+                data.text.tokenizer.loaded.save_pretrained(partial)
             if data.normalization is not None:
                 write_text(
                     partial / "preprocessor_config.json", json.dumps(_image_processor(data), indent=1) + "\n"
@@ -70,8 +77,10 @@ def save_for_transformers(model: Any, weights: dict[str, Any], data: Data, folde
 def _rebuilt(model: Any, weights: dict[str, Any], data: Data) -> Any:
     """A plain model with these weights. The live one may be in shards, and of a class that FSDP2 has made."""
     config = deepcopy(model.config)
-    if data.class_names and len(data.class_names) == config.num_labels:
-        config.id2label = dict(enumerate(data.class_names))
+    if data.class_names and len(data.class_names) <= config.num_labels:
+        # Outputs beyond the data's classes no longer stand for the classes of a pretrained head.
+        unused = (f"LABEL_{number}" for number in range(len(data.class_names), config.num_labels))
+        config.id2label = dict(enumerate([*data.class_names, *unused]))
         config.label2id = {name: number for number, name in config.id2label.items()}
     with torch.device("meta"):
         plain = next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))(config)
@@ -83,8 +92,25 @@ def _rebuilt(model: Any, weights: dict[str, Any], data: Data) -> Any:
     plain.load_state_dict({name: weights[owner] for name, owner in tied.items()}, assign=True)
     plain.tie_weights()
     if getattr(model, "generation_config", None) is not None:
-        plain.generation_config = model.generation_config
+        plain.generation_config = deepcopy(model.generation_config)
+    if data.text is not None:
+        _name_special_tokens(plain, data.text.special_tokens)
     return plain
+
+
+def _name_special_tokens(model: Any, tokens: dict[str, int | None]) -> None:
+    """Generation must stop at the token that ended the documents in training."""
+    generation = getattr(model, "generation_config", None)
+    end, padding = tokens.get("eos_token_id"), tokens.get("pad_token_id")
+    for config in filter(None, (model.config, generation)):
+        # In training the model had no padding token if the tokenizer pads with a token of the data.
+        if getattr(config, "pad_token_id", None) is None and padding is not None:
+            config.pad_token_id = padding
+    if generation is not None and end is not None:
+        ends = generation.eos_token_id
+        ends = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+        if end not in ends:
+            generation.eos_token_id = [end, *ends] if ends else end
 
 
 def _image_processor(data: Data) -> dict[str, Any]:

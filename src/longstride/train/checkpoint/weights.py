@@ -1,5 +1,6 @@
 """A model's weights alone: those that a run starts from, and those that it ends with."""
 
+from collections.abc import Sequence
 from copy import copy
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from longstride.train import plugins
-from longstride.train.checkpoint import shards
+from longstride.train import classes, plugins
+from longstride.train.checkpoint import description, shards
 from longstride.train.data.batches import map_tensors
 from longstride.train.distributed.cluster import Cluster
 from longstride.train.errors import TrainingError
@@ -18,11 +19,16 @@ from longstride.train.paging import Pager
 from longstride.train.storage import read_tensors
 
 
-def load_weights(model: nn.Module, path: Path) -> str:
+def load_weights(model: nn.Module, path: Path, class_names: Sequence[str] = ()) -> str:
     """Load a `state_dict`, safetensors, or the evaluated weights of one of the trainer's checkpoints.
 
     The model may have another head than the file. Returns what was left out for that reason, in words.
+    If the file's classes are known, each of `class_names` gets the head's row of that name.
     """
+    saved_names = description.read(path).classes if class_names else ()
+    is_matched = bool(saved_names) and tuple(saved_names) != tuple(class_names)
+    # Loading overwrites the rows that new classes are to keep.
+    own_head = classes.copy_head(model) if is_matched else {}
     saved: Any = _read_safetensors(path) if path.suffix == ".safetensors" else read_tensors(path)
     weights = saved
     if isinstance(saved, dict) and "format_version" in saved:
@@ -45,7 +51,15 @@ def load_weights(model: nn.Module, path: Path) -> str:
     except (RuntimeError, TypeError, AttributeError) as error:
         detail = " ".join(str(error).split())[:600]
         raise TrainingError(f"The weights in {path} do not fit the model: {detail}") from None
-    return note and f"{path} has another head. {note}"
+    notes = [f"{path} has another head. {note}"] if note else []
+    if is_matched:
+        matched = classes.match_rows(model, weights, saved_names, class_names, fresh=own_head)
+        notes.append(matched and f"{path} has other classes. {matched}")
+    elif class_names and not saved_names and not note:
+        notes.append(
+            f"{path} does not name its classes. Its outputs are taken to be in the order of the data's."
+        )
+    return " ".join(filter(None, notes))
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:

@@ -37,14 +37,22 @@ BUILT_IN: dict[str, Callable[..., Data]] = {
 _TRAINING_EXAMPLES = {"fashion-mnist": 60_000, "cifar10": 50_000, "imagenet": 1_281_167}
 
 
-def load_data(table: DataTable, preferred_normalization: Preferred = lambda: None) -> Data:
-    """Load a recipe's data, and hold out its validation split if it asks for one."""
+def load_data(
+    table: DataTable,
+    preferred_normalization: Preferred = lambda: None,
+    text_choices: data_sets.TextChoices | None = None,
+) -> Data:
+    """Load a recipe's data, and hold out its validation split if it asks for one.
+
+    The last two arguments say what the model expects. `recipe_data.data_for` supplies them.
+    """
     function = plugins.find("data set", table.name, BUILT_IN)
     path = None if table.path is None else Path(table.path).expanduser()
     # A user's function may split or generate its data at random, and must do so alike on every rank and at
     # every resume, or test examples would be trained on.
     seed_host(0)
-    offered = {"path": path, "preferred_normalization": preferred_normalization}
+    offered: dict[str, Any] = {"path": path, "preferred_normalization": preferred_normalization}
+    offered["text_choices"] = text_choices or data_sets.TextChoices()
     with on_host():
         data = function(**plugins.arguments(function, "data", table.options, **offered))
     if not isinstance(data, Data):
@@ -57,10 +65,10 @@ def load_data(table: DataTable, preferred_normalization: Preferred = lambda: Non
     return data if table.validation is None else _hold_out(data, table.validation)
 
 
-def count_examples(table: DataTable) -> int:
+def count_examples(table: DataTable, load: Callable[[DataTable], Data] = load_data) -> int:
     """Count the training examples, from the data set's known size unless the recipe gives a path."""
     if table.path is not None or table.name not in _TRAINING_EXAMPLES:
-        return len(load_data(table).train)
+        return len(load(table).train)
     count = _TRAINING_EXAMPLES[table.name]
     return count if table.validation is None else count - _held_out_count(table.validation, count)
 
@@ -75,7 +83,17 @@ def _from_pair(pair: Any, name: str) -> Data:
             f"{name} must return two data sets, (train, test), each with __len__ and __getitem__. "
             f"It returned {repr(pair)[:100]}."
         )
-    return Data(train=pair[0], test=pair[1], unaugmented=pair[0])
+    return Data(train=pair[0], test=pair[1], unaugmented=pair[0], class_names=_class_names(pair[0]))
+
+
+def _class_names(examples: Any) -> tuple[str, ...]:
+    """torchvision's data sets list their `classes`. A `target_transform` may number them anew."""
+    while isinstance(examples, Subset):
+        examples = examples.dataset
+    classes = getattr(examples, "classes", None)
+    if not isinstance(classes, list | tuple) or getattr(examples, "target_transform", None) is not None:
+        return ()
+    return tuple(map(str, classes)) if all(isinstance(name, str) for name in classes) else ()
 
 
 def _held_out_count(validation: int | str, available: int) -> int:

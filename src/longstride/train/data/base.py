@@ -1,9 +1,11 @@
 """What every data set provides."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from longstride.train.data.normalization import Normalization
+from longstride.train.data.tokenizer import Tokenizer
 
 
 class Examples(Protocol):
@@ -12,6 +14,22 @@ class Examples(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: Any, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Text:
+    """Where the tokens of a language model's data come from."""
+
+    tokenizer: Tokenizer | None
+    """None for token files."""
+    special_tokens: dict[str, int | None]
+    """By the keys of transformers' configurations, such as `eos_token_id`. None says that there is no such token."""
+    splits: dict[Path, str | None]
+    """For each file, by its path from the data's folder: the split that its name says."""
+    first_eval_tokens: int | None = None
+    """The `eval_tokens` that the run began with, which may have set the end of its training tokens."""
+    keeps_model_padding: bool = False
+    """Whether the run began under 0.2.0, which left a new model the padding token of its default configuration."""
 
 
 @dataclass(frozen=True)
@@ -33,5 +51,4 @@ class Data:
     class_names: tuple[str, ...] = ()
     preprocessing: dict[str, Any] = field(default_factory=dict)
     """How an input is prepared for evaluation, apart from `normalization`, in plain values."""
-    tokenizer: Any = None
-    """If it is one of transformers'."""
+    text: Text | None = None

@@ -1,34 +1,43 @@
 """Finds the text or token files of a folder, sorts them into training and held-out ones, and reads text in pieces."""
 
 import codecs
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from longstride.train.data import files
+from longstride.train.data import files, other_formats, split_names
 from longstride.train.data.files import HELD_OUT_NAMES, TRAINING_NAMES
 from longstride.train.errors import TrainingError
 
 _PIECE_CHARACTERS = 1 << 16
 _TOKENIZER_FILES = ("vocab.txt", "merges.txt")
-# A space between two words: cutting before it changes no tokenizer's result.
-_LAST_GAP = re.compile(r"(?s:.*)\S(?= \S)")
+_ABOUT_THE_DATA = ("readme", "license", "licence", "notice", "requirements")
+DEFAULT_ENCODING = "utf-8-sig"
 
 
 class Corpus(NamedTuple):
-    """`held_out` may be empty. `notes` says what was skipped."""
+    """The files of a data set.
+
+    Attributes:
+        train: Those to train on.
+        held_out: Those to evaluate on. It may be empty.
+        notes: What was skipped.
+        splits: For each file that was found in a folder, by its path from there: the split that its name says.
+    """
 
     train: list[Path]
     held_out: list[Path]
     notes: list[str]
+    splits: dict[Path, str | None]
 
 
 def find_corpus(root: Path, suffix: str = ".txt") -> Corpus:
-    if root.is_file():
-        return Corpus([root], [], [])
-    skipped = files.Skipped(root)
     kind, wanted = ("text", (suffix,)) if suffix == ".txt" else ("token data", (suffix, ".idx"))
+    if root.is_file():
+        if other := other_formats.by_suffix(root):
+            raise _other_format(root, other, kind)
+        return Corpus([root], [], [], {})
+    skipped = files.Skipped(root)
     found = (
         files.walk(root, lambda file: file.lower().endswith(wanted), f"not {suffix}", skipped)
         if root.is_dir()
@@ -40,22 +49,21 @@ def find_corpus(root: Path, suffix: str = ".txt") -> Corpus:
             skipped.add(path, "a tokenizer's")
         elif path.suffix.lower() == suffix:
             paths.append(path)
+    if paths and all(path.stem.lower() in _ABOUT_THE_DATA for path in paths):
+        for other_file in files.walk(root, lambda file: True, "", files.Skipped(root)):
+            if other := other_formats.by_suffix(Path(other_file)):
+                raise _other_format(Path(other_file), other, kind)
     if not paths:
         problem = f"There are no {suffix} files in {root}. Point --data at a folder of {kind}."
         raise TrainingError(" ".join([problem, *skipped.notes()]))
 
-    names = [_Name.all_of(path.relative_to(root)) for path in paths]
-    training = {name.pattern for path in names for name in path if name.split in TRAINING_NAMES}
-    # "wiki.test.txt" is held out if "wiki.train.txt" lies beside it, and "the-turing-test.txt" is not.
-    splits = [
-        next((name.split for name in path if name.is_bare or name.pattern in training), None)
-        for path in names
-    ]
+    relative = [path.relative_to(root) for path in paths]
+    splits = split_names.splits_of(relative, are_shards=suffix != ".txt")
     evaluated = next((name for name in HELD_OUT_NAMES if name in splits), None)
     # Beside a `train` and a held-out part at the top, any other text is about the data, as a README is.
-    is_laid_out = evaluated is not None and any(path and path[0].is_top_training for path in names)
+    is_laid_out = evaluated is not None and any(map(split_names.is_top_training, relative))
 
-    corpus = Corpus([], [], [])
+    corpus = Corpus([], [], [], dict(zip(relative, splits, strict=True)))
     for path, split in zip(paths, splits, strict=True):
         if split in TRAINING_NAMES or (split is None and not is_laid_out):
             corpus.train.append(path)
@@ -71,66 +79,35 @@ def find_corpus(root: Path, suffix: str = ".txt") -> Corpus:
     return corpus._replace(notes=skipped.notes())
 
 
-class _Name(NamedTuple):
-    """The name of a file or folder, with a word for a split in it.
-
-    Attributes:
-        split: That word.
-        parents: The folders above it.
-        rest: The name's other words, without any numbers.
-    """
-
-    split: str
-    parents: tuple[str, ...]
-    rest: tuple[str, ...]
-
-    @classmethod
-    def all_of(cls, path: Path) -> list["_Name"]:
-        """Those along a path, from the outermost in."""
-        names, parts = [], path.with_suffix("").parts
-        for depth, part in enumerate(parts):
-            words = re.findall(r"[^\W\d_]+", part.lower())
-            if split := next(
-                (word for word in reversed(words) if word in TRAINING_NAMES + HELD_OUT_NAMES), None
-            ):
-                words.remove(split)
-                names.append(cls(split, parts[:depth], tuple(words)))
-        return names
-
-    @property
-    def pattern(self) -> tuple[tuple[str, ...], ...]:
-        """What the names of one data set's splits have in common."""
-        return self.parents, self.rest
-
-    @property
-    def is_bare(self) -> bool:
-        return not self.rest
-
-    @property
-    def is_top_training(self) -> bool:
-        return self.split in TRAINING_NAMES and not self.parents and not self.rest
-
-
-def read_in_pieces(file: Path, *, by_lines: bool = True) -> Iterator[str]:
-    """A file's text, cut after a line where there is one, or else between words; or the other way round."""
+def read_in_pieces(file: Path, encoding: str = DEFAULT_ENCODING, *, check: bool = True) -> Iterator[str]:
+    """A file's text, cut anywhere, with "\\n" for each line break. `check` refuses other formats than plain text."""
     try:
         with file.open("rb") as raw:
-            utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with file.open(encoding="utf-16" if utf16 else "utf-8-sig") as stream:
-            rest = ""
-            while more := stream.read(_PIECE_CHARACTERS):
-                if more.count("\0") > len(more) / 10:
+            start = raw.read(512)
+        if check and (other := other_formats.by_header(start)):
+            raise _other_format(file, other, "text")
+        has_mark = encoding == DEFAULT_ENCODING and start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        with file.open(encoding="utf-16" if has_mark else encoding) as stream:
+            piece = stream.read(_PIECE_CHARACTERS).removeprefix("\ufeff")
+            if check and other_formats.is_json(piece):
+                raise _other_format(file, "JSON or JSON Lines", "text")
+            while piece:
+                if piece.count("\0") > len(piece) / 10:
                     raise UnicodeError("it is full of zero bytes, as UTF-16 or UTF-32 is")
-                text = rest + more
-                end = len(text) if len(more) < _PIECE_CHARACTERS else _last_cut(text, by_lines)
-                yield text[:end]
-                rest = text[end:]
-            yield rest
-    except (OSError, UnicodeError) as error:
-        raise TrainingError(f"Cannot read {file} as UTF-8 text: {error}.") from None
+                yield piece
+                piece = stream.read(_PIECE_CHARACTERS)
+    except OSError as error:
+        raise TrainingError(f"Cannot read {file}: {error.strerror}.") from None
+    except UnicodeError as error:
+        name = "UTF-8" if encoding == DEFAULT_ENCODING else encoding
+        raise TrainingError(
+            f"Cannot read {file} as {name} text: {error}. If it is text, set data.encoding to its encoding, such "
+            'as "cp1252".'
+        ) from None
 
 
-def _last_cut(text: str, by_lines: bool) -> int:
-    line_end = text.rfind("\n") + 1
-    gap = None if by_lines and line_end else _LAST_GAP.match(text)
-    return (line_end or len(text)) if gap is None else gap.end()
+def _other_format(path: Path, other: str, kind: str) -> TrainingError:
+    remedy = "Write its documents to .txt files" if kind == "text" else "Write its tokens to .bin files"
+    return TrainingError(
+        f"{path} is {other}, which cannot be read as plain {kind}. {remedy}, and point --data at them."
+    )

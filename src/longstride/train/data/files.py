@@ -7,7 +7,10 @@ from pathlib import Path
 from longstride.train.errors import TrainingError
 
 TRAINING_NAMES = ("train", "training")
-HELD_OUT_NAMES = ("val", "validation", "valid", "dev", "eval", "evaluation", "test", "testing")
+HELD_OUT_NAMES = (
+    *("val", "validation", "valid", "dev", "eval", "evaluation"),
+    *("test", "testing", "heldout", "holdout"),
+)
 """In order of preference: the first that a data set has is evaluated."""
 
 # Made by macOS's archiver, Synology's NAS, Windows, ext4 and Python.

@@ -27,6 +27,28 @@ def fingerprint(data: Data, most: int, *, fetch: bool = False) -> str:
     return digest.hexdigest()
 
 
+def whole_digest(data: Data) -> str:
+    """A digest that covers every file of the data, also beyond what an evaluation reads.
+
+    Of a user's own class of data set it has only the length. `own_examples` compares the examples.
+    """
+    digest = hashlib.sha256()
+    examples: Any
+    for examples in (data.unaugmented, data.test):
+        while type(examples) is Subset:
+            _add(digest, np.asarray(examples.indices))
+            examples = examples.dataset
+        if is_ours(examples) and hasattr(examples, "_identity"):
+            _add(digest, examples._identity())
+        else:
+            _add(digest, [len(examples), _contents(examples, 0, fetch=False)])
+    return digest.hexdigest()
+
+
+def is_ours(examples: Any) -> bool:
+    return type(examples).__module__.startswith(__package__)
+
+
 def spread(count: int, most: int) -> range:
     """At most `most` of the indices below `count`, evenly spaced."""
     return range(0, count, -(-count // most) or 1)
@@ -38,7 +60,7 @@ def _contents(examples: Any, most: int, fetch: bool) -> Iterator[Any]:
         yield from _contents(examples.dataset, most, fetch)
     elif type(examples) is TensorDataset:
         yield examples.tensors
-    elif type(examples).__module__.startswith(__package__):
+    elif is_ours(examples):
         yield from examples._contents(most)
     elif fetch:
         for index in spread(len(examples), most):

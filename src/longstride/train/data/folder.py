@@ -21,6 +21,8 @@ from longstride.train.errors import TrainingError
 from longstride.train.recipe.keys import Count, Folded, Real
 
 _IMAGENET = Normalization((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+# Of each split, to tell whether a resumed run has the images that it began with.
+_SIZES_COMPARED, _IMAGES_COMPARED = 65_536, 256
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,19 @@ class FolderImages:
         for index in spread(len(self), most):
             with suppress(OSError):  # Whoever needs the image will say what is wrong with it.
                 yield Path(self.paths[index]).read_bytes()
+
+    def _identity(self) -> Iterator[Any]:
+        yield np.array(self.labels)
+        # Copying between systems may respell an accent.
+        yield unicodedata.normalize("NFC", "/".join(map(os.path.basename, self.paths)))
+        for read, most in ((os.path.getsize, _SIZES_COMPARED), (_read_bytes, _IMAGES_COMPARED)):
+            for index in spread(len(self), most):
+                with suppress(OSError):
+                    yield read(self.paths[index])
+
+
+def _read_bytes(path: str) -> bytes:
+    return Path(path).read_bytes()
 
 
 def image_folder(

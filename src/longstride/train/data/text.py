@@ -1,9 +1,7 @@
 """A folder of text, cut into sequences and masked as for BERT."""
 
 from array import array
-from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +9,13 @@ import torch
 from torch import Tensor
 
 from longstride.train.data import files
-from longstride.train.data.base import Data
+from longstride.train.data.base import Data, Text
 from longstride.train.data.corpus import Corpus, read_in_pieces
 from longstride.train.data.tokenizer import Tokenizer
 from longstride.train.errors import TrainingError
 
 IGNORED = -100
 _TEST_SHARE = 0.05
-
-Encoder = Callable[[str], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -28,6 +24,9 @@ class Vocabulary:
     start: int
     end: int
     mask: int
+
+
+MASKED_BYTES = Vocabulary(size=259, start=256, end=257, mask=258)
 
 
 class MaskedSequences:
@@ -63,18 +62,17 @@ class MaskedSequences:
 
 
 def masked_text(
-    path: Path, corpus: Corpus, tokenizer: Tokenizer, sequence_length: int, mask_rate: float
+    path: Path, corpus: Corpus, tokenizer: Tokenizer, sequence_length: int, mask_rate: float, encoding: str
 ) -> Data:
     """The test set is the files that their names hold out, or else the last 5%."""
-    encode, vocabulary = _for_masking(tokenizer)
+    vocabulary = _vocabulary(tokenizer)
 
     def named(paths: list[Path]) -> str:
         return files.listed(paths, path if path.is_dir() else path.parent)
 
     def sequences(paths: list[Path], at_least: int) -> Tensor:
-        return _sequences(
-            paths, f"The text of {named(paths)} in {path}", encode, sequence_length - 2, at_least
-        )
+        label = f"The text of {named(paths)} in {path}"
+        return _sequences(paths, label, tokenizer, encoding, sequence_length - 2, at_least)
 
     if corpus.held_out:
         train, test = sequences(corpus.train, at_least=1), sequences(corpus.held_out, at_least=1)
@@ -94,34 +92,39 @@ def masked_text(
         notes=(found, *corpus.notes),
         preprocessing={"objective": "masked", "sequence_length": sequence_length, "tokenizer": tokenizer.name}
         | {f"{role}_token": getattr(vocabulary, role) for role in ("start", "end", "mask")},
-        tokenizer=tokenizer.loaded,
+        text=Text(tokenizer, _special_tokens(tokenizer, vocabulary), corpus.splits),
     )
 
 
-def _for_masking(tokenizer: Tokenizer) -> tuple[Encoder, Vocabulary]:
-    if (loaded := tokenizer.loaded) is None:
-        # transformers pads with token 0, which as a byte does not occur in text.
-        return tokenizer.encode, Vocabulary(size=259, start=256, end=257, mask=258)
-    special = loaded.cls_token_id, loaded.sep_token_id, loaded.mask_token_id
-    if None in special:
+def _vocabulary(tokenizer: Tokenizer) -> Vocabulary:
+    if tokenizer.loaded is None:
+        return MASKED_BYTES
+    start, end = tokenizer.first_token("cls", "bos"), tokenizer.first_token("sep", "eos")
+    if start is None or end is None or (mask := tokenizer.first_token("mask")) is None:
         raise TrainingError(
-            f"data.tokenizer = {tokenizer.name!r} lacks a start, separator or mask token. For next-token "
-            'training, set data.objective = "causal".'
+            f"The tokenizer {tokenizer.name!r} lacks a start, separator or mask token, which the masked objective "
+            "needs. Set data.tokenizer to another. For next-token training, use a causal model, with "
+            'data.objective = "auto" or "causal".'
         )
-
-    def encode(text: str) -> np.ndarray:
-        lines = loaded(text.splitlines() or [""], add_special_tokens=False, verbose=False)["input_ids"]
-        return np.fromiter(chain.from_iterable(lines), np.int32)
-
-    return encode, Vocabulary(tokenizer.size, *special)
+    return Vocabulary(tokenizer.size, start, end, mask)
 
 
-def _sequences(paths: list[Path], label: str, encode: Encoder, length: int, at_least: int) -> Tensor:
+def _special_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary) -> dict[str, int | None]:
+    start, end = vocabulary.start, vocabulary.end
+    # As a byte, 0 does not occur in text.
+    padding = 0 if tokenizer.loaded is None else tokenizer.first_token("pad")
+    roles = {"bos": start, "cls": start, "eos": end, "sep": end, "mask": vocabulary.mask, "pad": padding}
+    return {f"{role}_token_id": token for role, token in roles.items()}
+
+
+def _sequences(
+    paths: list[Path], label: str, tokenizer: Tokenizer, encoding: str, length: int, at_least: int
+) -> Tensor:
     # An array grows in place, so memory is the tokens' four bytes each and one piece of text.
     tokens = array("i")
     for path in paths:
-        for piece in read_in_pieces(path):
-            tokens.frombytes(encode(piece).astype(np.int32).tobytes())
+        for part in tokenizer.encode_whole(read_in_pieces(path, encoding)):
+            tokens.frombytes(part.astype(np.int32).tobytes())
     count = len(tokens) // length
     if count < at_least:
         raise TrainingError(

@@ -1,0 +1,91 @@
+"""Compares a few examples of a user's own class of data set with those that a checkpoint has noted.
+
+Such a class may augment its examples with a generator that we cannot seed, and its floating-point results may
+differ a little between machines. Neither makes it other data.
+"""
+
+import hashlib
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, TensorDataset
+
+from longstride.train.data.base import Data
+from longstride.train.data.fingerprint import is_ours, spread
+from longstride.train.host import on_host, seed_host
+
+_TRAINING_EXAMPLES, _TEST_EXAMPLES = 64, 16
+_TOLERANCE = 1e-3
+
+Summary = tuple[str, float, float]
+"""A digest of what must be exactly equal; and a weighted sum and the norm of the floating-point values."""
+
+
+def summarize(data: Data) -> dict[str, list[Summary]]:
+    """Summarise each field of some evenly spread examples, unless that field is not the same on every fetch."""
+    summaries: dict[str, list[Summary]] = {}
+    for split, examples, most in (
+        ("train", data.train, _TRAINING_EXAMPLES),
+        ("test", data.test, _TEST_EXAMPLES),
+    ):
+        inner: Any = examples
+        while type(inner) is Subset:
+            inner = inner.dataset
+        if type(inner) is TensorDataset or is_ours(inner):
+            continue
+        indices = spread(len(examples), most)
+        first, second = ([_fetch(examples, index) for index in indices] for _ in range(2))
+        for field in first[0]:
+            values = [each.get(field) for each in first]
+            if values == [each.get(field) for each in second]:
+                summaries[f"{split} {field}"] = [value or ("", 0.0, 0.0) for value in values]
+    return summaries
+
+
+def differ(before: Mapping[str, list[Summary]], now: Mapping[str, list[Summary]]) -> bool:
+    """Whether a field that both have summarised has another value in some example."""
+    return any(
+        old[0] != new[0] or max(abs(old[1] - new[1]), abs(old[2] - new[2])) > _TOLERANCE * max(old[2], new[2])
+        for field in before.keys() & now.keys()
+        for old, new in zip(before[field], now[field], strict=False)
+        if old[0] and new[0]
+    )
+
+
+def _fetch(examples: Any, index: int) -> dict[str, Summary]:
+    seed_host(index)
+    with on_host(), suppress(Exception):  # A run that needs the example will show its error.
+        return {field: _summary(value) for field, value in _fields(examples[index], "")}
+    return {}
+
+
+def _fields(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list | tuple) and name and all(isinstance(item, int | float) for item in value):
+        yield name, np.array(value)
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _fields(item, f"{name}/{key}")
+    elif isinstance(value, torch.Tensor):
+        dense = value.detach().cpu().to_dense()
+        yield name, (dense.double() if dense.is_floating_point() else dense).numpy()
+    # A path changes when the data is moved.
+    elif isinstance(value, np.ndarray | np.number | int | float) or (
+        isinstance(value, str) and not (os.sep in value and os.path.exists(value))
+    ):
+        yield name, np.asarray(value)
+
+
+def _summary(values: np.ndarray) -> Summary:
+    digest = hashlib.sha256(f"{values.shape}".encode())
+    if values.dtype.kind != "f":
+        digest.update(b"" if values.dtype.hasobject else values.tobytes())
+        return digest.hexdigest()[:16], 0.0, 0.0
+    finite = np.nan_to_num(values.astype(np.float64).ravel(), nan=0, posinf=0, neginf=0)
+    # Weights that look random make the sum depend on the order of the values.
+    weights = np.sin(np.arange(1, len(finite) + 1, dtype=np.float64) ** 1.5)
+    return digest.hexdigest()[:16], float((finite * weights).sum()), math.sqrt(np.square(finite).sum())

@@ -1,0 +1,100 @@
+"""Tells from the names of text and token files which are for training and which are held out."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from longstride.train.data.files import HELD_OUT_NAMES, TRAINING_NAMES
+
+_SPLITS = TRAINING_NAMES + HELD_OUT_NAMES
+_HASH = re.compile(r"(?<![^\W_])(?=[a-f]*\d)[\da-f]{4,}(?![^\W_])")
+_JOINED = re.compile(rf"\b({'|'.join(_SPLITS)})(set|data)\b")
+# These words do not tell one data set from another.
+_FILLERS = {"of", "shard", "part", "chunk", "split", "set", "data", "dataset"}
+# These words hardly occur in the title of a document.
+_ONLY_SPLITS = {"val", "heldout", "holdout"}
+
+
+class _Name(NamedTuple):
+    """The name of a file or folder.
+
+    Attributes:
+        parents: The folders above it.
+        split: Its last word for a split, if it has such a word.
+        rest: Its other words, without numbers and hashes.
+        is_numbered: Whether it has a digit.
+    """
+
+    parents: tuple[str, ...]
+    split: str | None
+    rest: tuple[str, ...]
+    is_numbered: bool
+
+    @classmethod
+    def along(cls, path: Path) -> list["_Name"]:
+        """The names in a path, from the outermost in."""
+        names, parts = [], path.with_suffix("").parts
+        for depth, part in enumerate(parts):
+            spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", part).lower()
+            spaced = re.sub(r"[\W\d_]+", " ", _HASH.sub(" ", spaced))
+            words = re.sub(r"\b(h[eo]ld) out\b", r"\1out", _JOINED.sub(r"\1 \2", spaced)).split()
+            if split := next((word for word in reversed(words) if word in _SPLITS), None):
+                words.remove(split)
+            names.append(cls(parts[:depth], split, tuple(words), any(map(str.isdigit, part))))
+        return names
+
+    @property
+    def pattern(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """What the names of one data set's splits have in common."""
+        return self.parents, tuple(word for word in self.rest if word not in _FILLERS)
+
+
+def splits_of(paths: Sequence[Path], *, are_shards: bool) -> list[str | None]:
+    """Return each relative path's word for its split, or None.
+
+    A held-out word anywhere in a shard's name holds it out. A text file may be named after its title, as
+    "the-turing-test.txt" is, so there the word must be all of the name or fit the names beside it.
+    """
+    names = [_Name.along(path) for path in paths]
+    everything = [name for path in names for name in path]
+    training = {name.pattern for name in everything if name.split in TRAINING_NAMES}
+    unmarked = {name.pattern for name in everything if name.split is None}
+    # For each folder: how many more files lie under a training name than under a name with no split.
+    lead: Counter[tuple[str, ...]] = Counter()
+    for name in everything:
+        lead[name.parents] += (name.split in TRAINING_NAMES) - (name.split is None)
+    with_training = {parents for parents, _ in training}
+
+    def is_held_out(name: _Name) -> bool:
+        return name.split in HELD_OUT_NAMES and (
+            are_shards
+            or not name.pattern[1]
+            or name.split in _ONLY_SPLITS
+            or name.pattern in training
+            or name.pattern in unmarked
+            or (name.parents in with_training and lead[name.parents] >= 0)
+            or (name.is_numbered and name.split in ("valid", "validation"))
+        )
+
+    def split_of(path: list[_Name]) -> str | None:
+        split = None
+        for name, inner in zip(path, [*path[1:], None], strict=True):
+            if name.split in TRAINING_NAMES:
+                split = name.split
+            # A folder such as "test_corpus", with a training part of its own, is a whole data set.
+            elif name.rest and inner and inner.parents in with_training and name.pattern not in training:
+                continue
+            # In a training folder, "test.txt" is a document unless "train.txt" lies beside it.
+            elif is_held_out(name) and (split is None or are_shards or name.pattern in training):
+                return name.split
+        return split
+
+    return [split_of(path) for path in names]
+
+
+def is_top_training(path: Path) -> bool:
+    """Whether a relative path starts with a name that is only a word for training, such as `train/`."""
+    top = _Name.along(path)[0]
+    return top.split in TRAINING_NAMES and not top.rest
