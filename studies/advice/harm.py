@@ -17,7 +17,7 @@ from longstride.train.recipe.file import load_recipe
 from longstride.tune.advise import advise
 from longstride.tune.flags import Flags
 
-SIZES = (128, 256, 640, 718, 1024, 1437)  # At 718, an epoch of 1,437 examples ends with a batch of one.
+SIZES = (256, 640, 718, 1024, 1437)  # At 718, an epoch of 1,437 examples ends with a batch of one.
 SEEDS = (0, 1, 2)
 
 

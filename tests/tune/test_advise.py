@@ -7,7 +7,9 @@ import pytest
 from longstride.train.recipe.file import load_recipe
 from longstride.train.recipe.schedule import build_schedule
 from longstride.tune.advice import comparison, picture, probe
+from longstride.tune.advice.confirmation import Confirmation
 from longstride.tune.advice.probe import Prober, Trial
+from longstride.tune.advice.resizing import Setting
 from tests.train.helpers import OWN, command, result, table, write_recipe
 
 SMALL = [f"--set={key}" for key in ("batch_size=16", "optimizer.lr=0.0003", "epochs=8", "device=cpu")]
@@ -154,6 +156,17 @@ def test_a_lower_loss_is_not_advised_at_the_cost_of_accuracy(ideal):
     own, tried = (trial["loss"] for trial in found["trials"] if trial["is_whole_run"])
     assert tried < 0.98 * own
     assert (found["outcome"], found["scores"]["accuracy"]) == ("kept", 0.9)
+
+
+@pytest.mark.parametrize(
+    ("targets", "loss", "wins"),
+    [(143, 0.97, False), (143, 0.9, True), (6000, 0.97, True), (10**6, 0.995, False)],
+)
+def test_a_gain_that_chance_may_explain_is_not_advised(targets, loss, wins):
+    own, tried = (
+        Trial(Setting("sgd", 8, 0.1, None), 100, "finished", each, targets=targets) for each in (1.0, loss)
+    )
+    assert Confirmation(own, [tried]).winner is (tried if wins else own)
 
 
 def test_nothing_is_advised_if_every_whole_run_diverges(ideal, tmp_path):

@@ -4,6 +4,7 @@ Short trials cannot decide that. The highest stable learning rate falls as a run
 in late.
 """
 
+import math
 from dataclasses import dataclass
 
 from longstride.tune.advice.probe import Trial
@@ -12,6 +13,8 @@ from longstride.tune.advice.search import TOO_CLOSE, Searcher
 
 # After a failure the learning rate is halved, as the budget allows.
 _MOST_ATTEMPTS = 3
+# On a validation split of n targets, chance moves the difference of two losses by about this share over √n.
+_SPREAD_OF_A_TARGET = 0.5
 
 
 @dataclass
@@ -53,4 +56,5 @@ def _beats(trial: Trial, own: Trial) -> bool:
 
 
 def _has_clearly_lower_loss(trial: Trial, other: Trial) -> bool:
-    return trial.loss + TOO_CLOSE * abs(trial.loss) < other.loss
+    margin = max(TOO_CLOSE, _SPREAD_OF_A_TARGET / math.sqrt(trial.targets or math.inf))
+    return trial.loss + margin * abs(trial.loss) < other.loss

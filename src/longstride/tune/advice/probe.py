@@ -44,6 +44,7 @@ class Trial:
         status: "finished", "diverged", or "dropped" for being far behind another.
         loss: On the validation split, at the end. It is infinite unless the trial finished.
         scores: The loss and the metrics of that evaluation.
+        targets: How many examples, or tokens, that evaluation scored.
         merit: The recipe's `best_metric` among those, negated if lower is better.
         examples: How many it has trained on.
         levels: After each update, the mean training loss over the last quarter of the trial so far.
@@ -58,6 +59,7 @@ class Trial:
     examples: int = 0
     levels: list[float] = field(default_factory=list)
     stretches: list[Stretch] = field(default_factory=list)
+    targets: int = 0
 
 
 @dataclass
@@ -106,7 +108,8 @@ class Prober:
             return trial
         merit = scores[run.best_metric] * (1 if run.recipe.maximises(run.best_metric) else -1)
         merit = -math.inf if math.isnan(merit) else merit
-        return replace(trial, status="finished", loss=loss, scores=scores, merit=merit)
+        targets = int(scores["examples"]) * (run.data.sequence_length or 1)
+        return replace(trial, status="finished", loss=loss, scores=scores, targets=targets, merit=merit)
 
     def _recipe(self, setting: Setting, steps: int) -> Recipe:
         """A whole run differs from the recipe that the flags give only in keys that do not affect its weights."""
