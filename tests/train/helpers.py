@@ -145,7 +145,7 @@ def torchrun_node(node, nodes, ranks, port, *arguments, **options):
     return start("-m", "torch.distributed.run", *flags.split(), *addresses.split(), *arguments, **options)
 
 
-def run_on_ranks(ranks, folder, jobs):
+def run_on_ranks(ranks, folder, jobs, **environment):
     """Train several recipes on one set of ranks, since starting them takes longer than the training.
 
     `jobs` lists `(name, recipe)`. A name that comes again resumes. See ranks.py.
@@ -154,7 +154,7 @@ def run_on_ranks(ranks, folder, jobs):
     (folder / "jobs.json").write_text(json.dumps(jobs))
     port = str(free_port())
     shared = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "MASTER_PORT": port}
-    shared["MASTER_ADDR"] = "127.0.0.1"
+    shared |= {"MASTER_ADDR": "127.0.0.1"} | environment
     processes = [
         start("-m", "tests.train.ranks", folder, RANK=str(rank), LOCAL_RANK=str(rank), **shared)
         for rank in range(ranks)

@@ -132,6 +132,22 @@ class WeightedLoss(nn.CrossEntropyLoss):
         super().__init__(weight=torch.tensor([1.0, 2.0, 3.0]))
 
 
+class Tempered(nn.Module):
+    """A loss with a learnt temperature and learnt prototypes."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale, self.prototypes = (
+            nn.Parameter(torch.tensor(1.5)),
+            nn.Parameter(torch.eye(3) + torch.rand(3, 3)),
+        )
+
+    def forward(self, outputs, targets):
+        return nn.functional.cross_entropy(
+            self.scale * outputs.float() @ self.prototypes, targets, reduction="none"
+        )
+
+
 def absolute_error(predicted, wanted, scale=1.0):
     return scale * (predicted.squeeze(1) - wanted).abs().mean()
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import resource
 import sys
 import warnings
 from functools import partial
@@ -15,11 +16,20 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 from longstride.train import assembly, main, paging
-from longstride.train.checkpoint import files
+from longstride.train.checkpoint import files, shards
 from longstride.train.distributed import parallel
 from longstride.train.errors import TrainingError
 from longstride.train.recipe.file import validate
 from tests.train import own
+
+
+def _with_file_size_limit(write, limit, *arguments):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
+    try:
+        return write(*arguments)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def _arrange(recipe, patch):
@@ -34,6 +44,10 @@ def _arrange(recipe, patch):
         patch.setattr(parallel, "_LARGE_MODEL", 1)
         patch.setattr(paging, "_BYTES_KEPT_IN_MEMORY", 0)
         patch.setattr(paging, "_SMALLEST_FILE", 1)
+    if recipe.pop("small_blocks", False):
+        patch.setattr(parallel, "_SMALLEST_BLOCK", 1)
+    if limit := recipe.pop("file_size_limit", None):
+        patch.setattr(shards, "write", partial(_with_file_size_limit, shards.write, limit))
     if own_folder := recipe.pop("working_folder", None):
         patch.chdir(own_folder)
     if recipe.get("compile"):  # Inductor takes most of a minute for each model.
@@ -71,7 +85,9 @@ def work(folder):
                 origin = Path(recipe.pop("from")) if "from" in recipe else None
                 main.train(validate(recipe, name), Path(name), show_progress=False, origin=origin)
                 if recipe.get("strategy") != "fsdp":
-                    values = b"".join(p.detach().numpy().tobytes() for p in runs[-1].model.parameters())
+                    values = b"".join(
+                        p.detach().float().numpy().tobytes() for p in runs[-1].model.parameters()
+                    )
                     seen["digest"] = hashlib.sha256(values).hexdigest()
             except TrainingError as error:
                 seen["error"] = str(error)

@@ -47,9 +47,8 @@ def test_an_update_is_that_of_the_librarys_own_loss(name, tmp_path, capsys):
         if case.spans_examples
         else case.loss(model, inputs, labels)
     )
-    assert update_error(weights := helpers.weights(tmp_path), model, loss) < (
-        2e-3 if has_batch_norm else 2e-4
-    )
+    weights = helpers.weights(tmp_path)
+    assert update_error(weights, model, loss) < (2e-3 if has_batch_norm else 2e-4)
     assert helpers.logged(tmp_path, "batch_loss")[1] == pytest.approx(loss.item(), rel=1e-4)
     assert ("computed on whole global batches" in capsys.readouterr().out) == (name in ON_WHOLE_BATCHES)
     if not case.spans_examples:

@@ -64,16 +64,19 @@ def _recomputed(block: nn.Module, forward: Callable[..., Any], /, *arguments: An
         partial(forward, **keywords),
         *arguments,
         use_reentrant=False,
-        context_fn=lambda: (nullcontext(), _keeping_buffers(block)),
+        context_fn=lambda: (nullcontext(), keeping_buffers(block)),
     )
 
 
 @contextmanager
-def _keeping_buffers(block: nn.Module) -> Iterator[None]:
-    """Batch norm would otherwise count a batch again when it is recomputed."""
-    buffers = [buffer.data for buffer in block.buffers()]
-    before = [buffer.clone() for buffer in buffers]
+def keeping_buffers(module: nn.Module) -> Iterator[None]:
+    """Undo what a pass does to the buffers. Batch norm would otherwise count a batch again when it is recomputed."""
+    owned = [(owner, *pair) for owner in module.modules() for pair in owner.named_buffers(recurse=False)]
+    before = [buffer.detach().clone() for _, _, buffer in owned]
     try:
         yield
     finally:
-        _torch.copy_all(buffers, before)
+        _torch.copy_all([buffer.data for _, _, buffer in owned], before)
+        for owner, name, buffer in owned:
+            if getattr(owner, name) is not buffer:  # The pass has assigned a new tensor.
+                setattr(owner, name, buffer)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from longstride import _torch
+from longstride.train.blocks import keeping_buffers
 from longstride.train.data.batches import MicroBatch, Piece, derive_seed
-from longstride.train.objective.layout import Layout, Part
+from longstride.train.objective.layout import Layout, Part, is_stand_in
 from longstride.train.objective.trees import leaves_of, map_tensors, tensors_of
 from longstride.train.objective.weighing import OverTargets
 from longstride.train.run import Run
@@ -92,16 +93,15 @@ def _through_whole_batch(run: Run, batches: Sequence[MicroBatch], step: int) -> 
             )
         return
 
-    buffers, parts = [buffer.clone() for buffer in run.model.buffers()], []
-    for batch in batches:
-        # Gradients stay on, since without them a model may take other kernels, which draw other dropout masks.
-        with run.reducer.reducing(batch.piece, may_reduce=False):
-            parts.append(as_part(record(batch), batch))
-        run.cluster.keep_pace()
-    # Batch norm is to count each example once.
-    _torch.copy_all([buffer.detach() for buffer in run.model.buffers()], buffers)
+    parts = []
+    with keeping_buffers(run.model):
+        for batch in batches:
+            # Gradients stay on, since without them a model may take other kernels, which draw other dropout masks.
+            with run.reducer.reducing(batch.piece, may_reduce=False):
+                parts.append(as_part(record(batch), batch))
+            run.cluster.keep_pace()
     gradients = _loss_gradients(run, parts, batches[0].piece, step)
-    del parts, buffers
+    del parts
     for batch in batches:
         with run.reducer.reducing(batch.piece):
             _backward(run, layout, record(batch), gradients, batch.piece)
@@ -117,7 +117,7 @@ def _loss_gradients(run: Run, parts: Sequence[Part], piece: Piece, step: int) ->
     assert cut is not None
     values, inputs, targets = cut.layouts[True].join(parts, piece.batch_size, run.cluster)
     for tensor in tensors_of(values):
-        tensor.requires_grad_(tensor.is_floating_point() and tensor.is_contiguous())
+        tensor.requires_grad_(tensor.is_floating_point() and not is_stand_in(tensor))
     run.cluster.seed(derive_seed("loss", run.recipe.seed, step))
     # A loss may change its arguments in place.
     given = values if cut.modules else map_tensors(Tensor.clone, values)

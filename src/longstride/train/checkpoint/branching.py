@@ -1,7 +1,6 @@
 """`--from`: a new run, under a changed recipe, that goes on from another run's checkpoint."""
 
 import inspect
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -52,10 +51,7 @@ def branch(run: Run, saved: Saved) -> Progress:
         optimizer = fitted_optimizer_state(run, state, state["optimizer"])
         changes["optimizer"] = optimizer | {"param_groups": _with_new_options(optimizer["param_groups"], run)}
     try:
-        with warnings.catch_warnings():
-            # A recipe's schedule spans the whole run, and the rate in these groups is not the saved one.
-            warnings.filterwarnings("ignore", "The optimizer is at update")
-            progress = restore(run, replace(saved, state=state | changes))
+        progress = restore(run, replace(saved, state=state | changes))
     except (ValueError, KeyError) as error:
         raise TrainingError(
             f"The optimizer's state in {saved.path} does not fit the new recipe: {error}"
@@ -76,6 +72,8 @@ def _with_new_options(saved: list[dict[str, Any]], run: Run) -> list[dict[str, A
     for group in run.optimizer.state_dict()["param_groups"]:
         names = list(group["param_names"])
         kept = {key: value for key, value in by_name.get(names[0], saved[0]).items() if key not in options}
+        if is_ours(run.recipe.optimizer):  # A recipe's schedule is meant to be read from the saved update on.
+            kept["lr"] = run.schedule(kept["applied_updates"]) * group.get("lr_scale", 1.0)
         groups.append(group | kept | {"params": names, "param_names": names})
     return groups
 

@@ -141,9 +141,8 @@ def _with_padding(targets: Tensor, ignored: int) -> Tensor:
     """Targets of which the examples have unequal numbers ignored, and of which each sequence's first counts."""
     rows = targets.long().reshape(EXAMPLES, -1)
     rows = rows.masked_fill(rows == ignored, rows[rows != ignored].max())
-    for number, row in enumerate(rows):
-        row[math.ceil(len(row) * (1 - number / EXAMPLES)) :] = ignored
-    rows[1] = ignored
+    # The first part is left with far less than its share of the examples.
+    rows[0, math.ceil(rows.shape[1] / 2) :] = rows[1] = ignored
     return rows.view(targets.shape)
 
 

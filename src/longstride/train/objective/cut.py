@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from longstride.train.blocks import same_on_all_ranks
-from longstride.train.objective.layout import Layout
+from longstride.train.objective.layout import Layout, is_stand_in
 from longstride.train.objective.model_call import Prediction
 from longstride.train.objective.trees import map_tensors
 
@@ -71,7 +71,12 @@ class Cut:
         if not self.modules:
             return values
         with same_on_all_ranks(), _handing_over(task.model, values):
-            return task.predict(inputs, targets)
+            return task.predict(_copied(inputs), targets)
+
+
+def _copied(tree: Any) -> Any:
+    """The model may change a tensor in place. A copy of a stand-in would take the memory that it saves."""
+    return map_tensors(lambda each: each if is_stand_in(each) else each.clone(), tree)
 
 
 @contextmanager
@@ -79,8 +84,7 @@ def _handing_over(model: nn.Module, outputs: dict[str, Sequence[Any]]) -> Iterat
     """Have each named module return its `outputs` in turn, and compute nothing."""
 
     def forward(remaining: Iterator[Any], *_: Any, **__: Any) -> Any:
-        # The model may change a tensor in place. A tensor that is not contiguous stands in for one that is not needed.
-        return map_tensors(lambda each: each.clone() if each.is_contiguous() else each, next(remaining))
+        return _copied(next(remaining))
 
     with ExitStack() as undo:
         for name, each in outputs.items():

@@ -1,7 +1,7 @@
 """Finding the cut at which micro-batches' values can be joined, and checking it against one pass on all of them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from longstride.train.blocks import keeping_buffers
+from longstride.train.host import seed_host
 from longstride.train.objective.coupling import ALONE, EXAMPLES, PARTS, WHOLE, as_part, rows_of
 from longstride.train.objective.cut import Cut
 from longstride.train.objective.layout import Layout, Part
@@ -25,21 +27,55 @@ def cut_at_output(task: Task, inputs: Any, targets: Any) -> tuple[Cut | None, bo
     """
     cuts = list(_candidates(task, Cut(), inputs, targets))
     confirmed = next((cut for cut in cuts if _is_confirmed(task, cut, inputs, targets)), None)
-    return (confirmed, True) if confirmed else (next(iter(cuts), None), False)
+    if confirmed or not cuts:
+        return confirmed, bool(confirmed)
+    first, second = (_seeded(task.eval(), seed, task.predict, inputs, targets) for seed in (0, 1))
+    # A number that the model has computed from a micro-batch, such as its loss, says nothing of the whole batch.
+    is_summary = not any(cuts[0].layouts[False].leaves[: len(leaves_of(first))])
+    return None if is_summary and _are_same(first, second) else cuts[0], False
 
 
 def cut_inside(task: Task, inputs: Any, targets: Any) -> Cut | None:
     """A cut after the outermost modules that treat each example alone, if the model can go on from there."""
     with suppress(Exception):
-        if modules := _modules_by_example(task, inputs, targets):
+        modules = _modules_by_example(task, inputs, targets)
+        if modules and _goes_on_without_randomness(task, Cut(modules), inputs, targets):
             for cut in _candidates(task, Cut(modules), inputs, targets):
-                for each in (_with_needs(task, cut, inputs, targets), cut):
-                    if _is_confirmed(task, each, inputs, targets):
-                        return each
+                with suppress(Exception):  # As from a model that changes an input in place.
+                    if _is_confirmed(task, lean := _with_needs(task, cut, inputs, targets), inputs, targets):
+                        return lean
+                if _is_confirmed(task, cut, inputs, targets):
+                    return cut
     return None
 
 
-def is_close(got: Tensor, wanted: Tensor, task: Task) -> bool:
+def is_repeatable(task: Task, inputs: Any, targets: Any) -> bool:
+    """Whether a training pass gives the same again, from the same seed and the same buffers."""
+    passes = [tensors_of(_seeded(task.train(), 0, task.predict, inputs, targets)) for _ in range(2)]
+    return all(_is_close(first, second, task) for first, second in zip(*passes, strict=True))
+
+
+def _goes_on_without_randomness(task: Task, cut: Cut, inputs: Any, targets: Any) -> bool:
+    """The model's code around the modules runs again on the whole batch, and would draw other noise or masks."""
+    values = _seeded(task.train(), 0, partial(cut.record, task), inputs, targets)
+    return _are_same(
+        *(_seeded(task, seed, partial(cut.resume, task, values), inputs, targets) for seed in (0, 1))
+    )
+
+
+def _seeded(task: Task, seed: int, run: Callable[[Any, Any], Any], inputs: Any, targets: Any) -> Any:
+    seed_host(seed)
+    torch.manual_seed(seed)  # The devices' generators.
+    with keeping_buffers(task):
+        return run(rows_of(inputs, PARTS[0]), rows_of(targets, PARTS[0]))
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    pairs = zip(tensors_of(first), tensors_of(second), strict=True)
+    return all(torch.allclose(a, b, rtol=1e-5, equal_nan=True) for a, b in pairs)
+
+
+def _is_close(got: Tensor, wanted: Tensor, task: Task) -> bool:
     """Up to what kernels for different batch sizes round differently."""
     is_rounded = task.dtype != torch.float32 or any(each.itemsize == 2 for each in task.model.parameters())
     got, wanted = (each.detach().float().nan_to_num(0, 0, 0) for each in (got, wanted))
@@ -74,7 +110,7 @@ def _is_confirmed(task: Task, cut: Cut, inputs: Any, targets: Any) -> bool:
     else:
         # A number beside the examples' outputs, such as a router's loss, spans one micro-batch.
         pairs = [pair for pair, rows in zip(pairs, layout.leaves, strict=False) if rows is not None]
-    return bool(pairs) and all(is_close(a, b, task) for a, b in pairs if isinstance(a, Tensor))
+    return bool(pairs) and all(_is_close(a, b, task) for a, b in pairs if isinstance(a, Tensor))
 
 
 def _with_needs(task: Task, cut: Cut, inputs: Any, targets: Any) -> Cut:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longstride import _torch
 from longstride._messages import unknown
 from longstride.train import host
+from longstride.train.blocks import keeping_buffers
 from longstride.train.data import Data
 from longstride.train.data.batches import MicroBatch, Splitter
 from longstride.train.data.fetching import Fetcher
@@ -69,7 +69,7 @@ def dry_run(
     with _explaining(cannot_take_data):
         if any(map(torch.nn.parameter.is_lazy, [*task.model.parameters(), *task.model.buffers()])):
             task.eval().predict(*fresh())  # This gives lazy layers their shapes.
-    with _keeping_buffers(task):
+    with keeping_buffers(task):
         with _explaining(cannot_take_data):
             objective.call, model_shifts = find_own_loss(task.train(), *fresh())
             with graph_only():
@@ -133,13 +133,6 @@ def _explaining(stage: str) -> Iterator[None]:
                 'Change batch_size or micro_batch_size, or set last_batch = "drop".'
             ) from None
         raise TrainingError(f"{stage}: {describe(error)}") from error
-
-
-@contextmanager
-def _keeping_buffers(task: Task) -> Iterator[None]:
-    before = [buffer.clone() for buffer in task.buffers()]
-    yield
-    _torch.copy_all(list(task.buffers()), before)
 
 
 def _few_examples(data: Data, seed: int) -> tuple[Any, Any]:
@@ -244,24 +237,12 @@ def _settle_coupling(
             "The loss may couple the examples of a batch, and the outputs of micro-batches cannot be joined into those "
             "of the whole batch. Set coupled_loss = false to keep the loss within each micro-batch."
         )
-    if is_split and not _is_repeatable(task, inputs, targets):
+    if is_split and not cutting.is_repeatable(task, inputs, targets):
         raise TrainingError(
             "The loss may couple the examples of a batch, which takes a second forward pass, and the model's second "
             "pass differs from its first. Let the model draw from torch's global generator and keep its state in "
             "buffers, or set coupled_loss = false to keep the loss within each micro-batch."
         )
-
-
-def _is_repeatable(task: Task, inputs: Any, targets: Any) -> bool:
-    passes = []
-    for _ in range(2):
-        host.seed_host(0)
-        torch.manual_seed(0)
-        with _keeping_buffers(task):
-            passes.append(
-                tensors_of(task.train().predict(*coupling.rows_of((inputs, targets), coupling.PARTS[0])))
-            )
-    return all(cutting.is_close(first, second, task) for first, second in zip(*passes, strict=True))
 
 
 def _gather_for(metrics: frozenset[str], recipe: Recipe, task: Task, inputs: Any, targets: Any) -> None:

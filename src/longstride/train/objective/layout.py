@@ -153,6 +153,11 @@ def _summed(tensor: Tensor, memory: Tensor, cluster: Cluster) -> Tensor:
     return tensor
 
 
+def is_stand_in(tensor: Tensor) -> bool:
+    """Whether this is the NaN in place of a tensor that is not needed."""
+    return tensor.numel() > 1 and not any(tensor.stride())
+
+
 def _nan(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_full((), torch.nan).expand(*shape)
 

@@ -10,6 +10,7 @@ from typing import Any
 from longstride import schedules
 from longstride._messages import unknown
 from longstride.schedules import Schedule, config
+from longstride.step.rates import refuse_epochs
 from longstride.train.errors import TrainingError
 from longstride.train.plugins import unknown_option
 from longstride.train.recipe.keys import Recipe, Table
@@ -56,6 +57,10 @@ def build_schedule(recipe: Recipe, timeline: Timeline) -> Rates:
     options = {key: value for key, value in recipe.schedule.options.items() if key not in SCHEDULED_OPTIONS}
     units = _Units(timeline.steady, base_rate(recipe))
     schedule = _build_steady("schedule", recipe.schedule.name, options, units, first="lr")
+    try:
+        refuse_epochs(schedule)
+    except ValueError as error:
+        raise TrainingError(f"[schedule]: {error}") from None
     if recipe.optimizer.lr is not None and not units.used_lr:
         raise TrainingError(
             f"optimizer.lr would have no effect, since [schedule] gives all the rates of {recipe.schedule.name}. "

@@ -1,0 +1,147 @@
+"""Every pair of the trainer's features: a resumed run equals the unbroken run, and two ranks equal one.
+
+A new recipe key that changes what is computed, or how it is stored, joins `FEATURES`.
+"""
+
+import random
+from itertools import combinations, product
+
+import pytest
+import torch
+
+from tests.train import helpers, varying
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pairs")]
+
+OUTSIDE = "torch.optim:NAdam"
+OPTIMIZERS = {
+    "sgd": {"lr": 0.05, "momentum": 0.9},
+    "adam": {"lr": 0.003},
+    "adamw": {"lr": 0.003, "max_grad_norm": 0.5},
+    "rmsprop": {"lr": 0.001},
+    "lars": {"lr": 2.0, "momentum": 0.9},
+    "larc": {"lr": 0.05, "momentum": 0.9},
+    "lamb": {"lr": 0.02},
+    "muon": {"lr": 0.02, "ns_dtype": "float32", "adamw": {"lr_scale": 0.15}},
+    "lion": {"lr": 0.002},
+    "ademamix": {"lr": 0.003},
+    OUTSIDE: {"lr": 0.003, "max_grad_norm": 0.5},
+}
+FEATURES = {
+    "optimizer": list(OPTIMIZERS),
+    "state": ["float32", "bfloat16", "int8"],
+    "weights": ["float32", "bfloat16"],
+    "precision": ["float32", "bfloat16", "float16"],
+    "strategy": ["ddp", "fsdp"],
+    "checkpoint": ["one file", "sharded"],
+    "average": [False, True],
+    "growing": [False, True],
+    "coupled": [False, True],
+    "unused": ["never", "always", "at times"],
+    "average_over": ["auto", "examples"],
+}
+STEPS, BREAK = 6, 3
+
+
+def exists(case):
+    """Only FSDP2 has shards, and only our own optimizers have a `state_dtype`."""
+    return (case["strategy"] == "fsdp" or case["checkpoint"] == "one file") and (
+        case["optimizer"] != OUTSIDE or case["state"] == "float32"
+    )
+
+
+def pairs_in(case):
+    return set(combinations(case.items(), 2))
+
+
+def covering_cases():
+    """Take the case with the most new pairs among a few random ones, until no pair is left."""
+    cases = [dict(zip(FEATURES, values, strict=True)) for values in product(*FEATURES.values())]
+    cases, draw, chosen = list(filter(exists, cases)), random.Random(0), []
+    left = set().union(*map(pairs_in, cases))
+    while left:
+        (first, a), (second, b) = min(left, key=repr)
+        having = [case for case in cases if case[first] == a and case[second] == b]
+        chosen.append(max(draw.sample(having, 100), key=lambda case: len(pairs_in(case) & left)))
+        left -= pairs_in(chosen[-1])
+    return chosen
+
+
+def recipe_of(case):
+    state = {} if case["optimizer"] == OUTSIDE else {"state_dtype": case["state"]}
+    return {
+        "steps": STEPS,
+        # The short last batch of an epoch leaves a rank with no examples.
+        "batch_size": [[0, 8], [2, 16]] if case["growing"] else 16,
+        "micro_batch_size": 4,
+        "device": "cpu",
+        "log_every": 1,
+        "eval_every": "none",
+        "checkpoint_every": "none",
+        "data": {"name": f"{helpers.OWN}:noisy_points", "train": 49},
+        "model": {"name": f"{varying.__name__}:Net", "unused": case["unused"], "dtype": case["weights"]},
+        "loss": f"{varying.__name__}:Contrastive" if case["coupled"] else "cross-entropy",
+        "optimizer": {"name": case["optimizer"], "weight_decay": 0.01}
+        | OPTIMIZERS[case["optimizer"]]
+        | state,
+        "precision": case["precision"],
+        "strategy": case["strategy"],
+        "sharded_checkpoints": case["checkpoint"] == "sharded",
+        "weight_average": 0.5 if case["average"] else None,
+        "average_over": case["average_over"],
+    }
+
+
+@pytest.fixture(scope="module")
+def cases():
+    return covering_cases()
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory, cases):
+    root = tmp_path_factory.mktemp("pairs")
+    for first in range(0, len(cases), 12):
+        jobs = []
+        for number, case in list(enumerate(cases))[first : first + 12]:
+            recipe = recipe_of(case) | {"small_blocks": True}
+            resumed = [(f"{number}-resumed", recipe | {"max_steps": limit}) for limit in (BREAK, None)]
+            jobs += [(f"{number}-two", recipe), *resumed]
+        helpers.run_on_ranks(2, root, jobs, TORCH_DISTRIBUTED_DEBUG="DETAIL")
+    return root
+
+
+def trained(folder):
+    of_loss = torch.load(folder / "loss.pt") if (folder / "loss.pt").exists() else {}
+    return torch.cat(
+        [each.float().flatten() for each in [*helpers.weights(folder).values(), *of_loss.values()]]
+    )
+
+
+def test_a_resumed_run_equals_the_unbroken_run(root, cases):
+    wrong = []
+    for number, case in enumerate(cases):
+        names = [f"{number}-two", f"{number}-resumed"]
+        if errors := [error for name in names if (error := helpers.seen_by_rank(root, name, 0)["error"])]:
+            wrong.append((case, errors[0]))
+        elif not torch.equal(*(trained(root / name) for name in names)):
+            wrong.append((case, "other weights"))
+        elif len({helpers.result(root / name)["loss"] for name in names}) > 1:
+            wrong.append((case, "another loss"))
+    assert wrong == []
+
+
+def test_two_ranks_equal_one(root, cases):
+    wrong = []
+    for number, case in enumerate(cases):
+        recipe, one = recipe_of(case), root / f"{number}-one"
+        helpers.run(one, recipe | {"max_steps": 1})
+        start = trained(one)
+        helpers.run(one, recipe)
+        error = (
+            (trained(one) - trained(root / f"{number}-two")).norm() / (trained(one) - start).norm()
+        ).item()
+        print(f"{error:.2e}", list(case.values()))
+        is_float32 = {case[key] for key in ("state", "weights", "precision")} == {"float32"}
+        if not error < (1e-4 if is_float32 else 0.05):
+            wrong.append((case, error))
+    assert wrong == []
