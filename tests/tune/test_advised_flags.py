@@ -6,9 +6,12 @@ import shlex
 import numpy as np
 import pytest
 
+from longstride.train.distributed.cluster import join
 from longstride.train.recipe.file import load_recipe, validate
 from longstride.train.recipe_data import data_for
 from longstride.tune.advice import held_out
+from longstride.tune.advice.probe import Prober
+from longstride.tune.advice.resizing import Resizer, Setting
 from longstride.tune.flags import Flags
 from tests.train.helpers import OWN, result, table, write_recipe
 
@@ -85,6 +88,16 @@ def test_the_recipes_own_settings_are_those_of_changing_only_the_batch_size(long
     _, found = advise(longstride, tmp_path, "digits", *given, "--batch-size=700")
     longstride("train", "digits", *given, "--set=batch_size=700", "--out", "run")
     assert result(tmp_path / "run").items() >= found["own_scores"].items()
+
+
+@pytest.mark.parametrize("is_coupled", [False, True])
+def test_the_noise_scale_is_measured_unless_the_loss_couples_examples(is_coupled):
+    keys = table(data={"name": f"{OWN}:points", "train": 200}, micro_batch_size=10, coupled_loss=is_coupled)
+    recipe = validate(keys | {"epochs": 5}, "test")
+    with join(recipe) as cluster:
+        prober = Prober(Resizer(recipe, 200, ranks=1), cluster, held_out.with_validation(recipe, 20))
+        trial = prober.run(Setting("lamb", 40, 0.001, None), 25, None)
+    assert (trial.status, bool(trial.stretches)) == ("finished", not is_coupled)
 
 
 def test_holding_examples_out_leaves_a_whole_run_its_updates(longstride, tmp_path):

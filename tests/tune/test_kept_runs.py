@@ -5,6 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -97,6 +98,20 @@ def test_other_pretrained_weights_in_the_same_folder_are_refused(tmp_path):
     Inputs().check_unchanged(tmp_path, recipe, record)
     (tmp_path / "model.safetensors").write_bytes(b"other")
     with pytest.raises(TrainingError, match="from other pretrained weights"):
+        Inputs().check_unchanged(tmp_path, recipe, record)
+
+
+def test_other_tokens_beyond_those_that_are_evaluated_are_other_data(tmp_path):
+    tokens = np.arange(4000, dtype=np.uint16) % 50
+    for split in ("train", "val"):
+        tokens.tofile(tmp_path / f"{split}.bin")
+    data = f"data={{name='tokens',path='{tmp_path}',vocab_size=50,sequence_length=8,eval_tokens=64}}"
+    recipe = load_recipe("gpt-tiny", [data])
+    record = Inputs().of(recipe)
+    Inputs().check_unchanged(tmp_path, recipe, record)
+    tokens[3000] += 1
+    tokens.tofile(tmp_path / "train.bin")
+    with pytest.raises(TrainingError, match="on other data"):
         Inputs().check_unchanged(tmp_path, recipe, record)
 
 

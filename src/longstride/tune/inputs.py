@@ -9,6 +9,7 @@ from typing import Any
 
 from longstride.train import plugins
 from longstride.train.data import fingerprint, load_data
+from longstride.train.data.fingerprint import whole_digest
 from longstride.train.errors import TrainingError
 from longstride.train.recipe.keys import Recipe
 from longstride.train.recipe_data import data_for
@@ -21,6 +22,7 @@ _EXAMPLES_COMPARED = 4096
 _PRETRAINED = ("pretrained", "checkpoint_path")
 _OTHER_INPUTS = {
     "data": "on other data",
+    "data_digest": "on other data",
     "init_weights": "from other init_weights",
     "pretrained": "from other pretrained weights",
 }
@@ -92,7 +94,11 @@ class Inputs:
             data = data_for(whole) if is_tokenized(whole) else load_data(whole.data)
             for note in data.notes:  # The runs themselves print nothing.
                 say(note)
-            self._data[key] = {"data": fingerprint(data, _EXAMPLES_COMPARED, fetch=True)}
+            # The first digest reads a sample of the examples, and the second covers every file.
+            self._data[key] = {
+                "data": fingerprint(data, _EXAMPLES_COMPARED, fetch=True),
+                "data_digest": whole_digest(data),
+            }
         return self._data[key]
 
     def _of_pretrained(self, recipe: Recipe) -> dict[str, str | None] | None:

@@ -5,6 +5,7 @@ import site
 import sys
 import sysconfig
 from pathlib import Path
+from types import ModuleType
 
 from longstride.train import plugins
 from longstride.train.recipe.keys import Recipe
@@ -39,9 +40,10 @@ def imported_files() -> set[Path]:
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     prefixes = tuple(folder + os.sep for folder in installed)
     files = (
-        vars(module).get("__file__")  # Asking a lazy module for an attribute could import more.
+        # Asking a lazy module for any attribute in the usual way would load it.
+        object.__getattribute__(module, "__dict__").get("__file__")
         for name, module in list(sys.modules.items())
-        if name.partition(".")[0] not in _NOT_OWN and hasattr(module, "__dict__")
+        if name.partition(".")[0] not in _NOT_OWN and issubclass(type(module), ModuleType)
     )
     paths = (
         Path(file).resolve() for file in files if isinstance(file, str) and not file.startswith(prefixes)

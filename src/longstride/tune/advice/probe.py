@@ -154,11 +154,7 @@ def _noise_meter(run: Run) -> NoiseScale | None:
     """
     ranks = run.cluster.world_size
     has_parts = ranks * run.splitter.passes(run.timeline.batch_size) > 1
-    if (
-        not has_parts
-        or getattr(run.task, "is_coupled", False)
-        or (ranks > 1 and run.recipe.strategy == "fsdp")
-    ):
+    if not has_parts or run.task.is_coupled or (ranks > 1 and run.recipe.strategy == "fsdp"):
         return None
     return NoiseScale(run.model, smoothing=1, scaler=run.scaler)
 
