@@ -13,7 +13,6 @@ from longstride._values import as_number
 from longstride.optim.depth import with_layer_decay
 from longstride.optim.layers import is_embedding, is_norm, owned_by, without_adapters
 from longstride.optim.marks import declared_undecayed
-from longstride.optim.migration import migrated
 from longstride.optim.output_layers import output_layers
 
 Filter = str | Iterable[str] | Callable[[str, nn.Parameter], bool] | None
@@ -114,11 +113,6 @@ def param_groups(
         group["param_names"].append(name)
     ordered = [groups[key] for key in sorted(groups)]
     return ordered if decay is None else with_layer_decay(ordered, model, decay)
-
-
-def regrouped(saved: Any, live: Any) -> Any:
-    """The groups of `migration.migrated`."""
-    return migrated({"param_groups": saved, "state": {}}, live)["param_groups"]
 
 
 def select(model: nn.Module, wanted: Filter, argument: str) -> set[int]:
