@@ -28,6 +28,13 @@ def text_of(examples):
         ("train/a.txt train/test.txt", "val/a.txt", ""),
         ("de/train.txt en/train.txt", "de/val.txt en/val.txt", ""),
         ("the-turing-test.txt", "val.txt", ".git/a.txt .ipynb_checkpoints/a.txt __MACOSX/a.txt"),
+        ("train-0-of-1-2d5a1467fff1081b.txt", "validation-0-of-1-869c898b519ad725.txt", ""),
+        ("books_train.txt web_train.txt", "news_test.txt", ""),
+        ("corpus_0.txt corpus_1.txt", "corpus_dev.txt", ""),
+        ("a.txt", "wikiVal.txt", "testset.txt held-out.txt"),
+        ("training_data/train.txt", "training_data/val.txt", ""),
+        ("test_corpus/train.txt", "test_corpus/val.txt", ""),
+        ("a.txt b.txt the-last-train.txt the-turing-test.txt", "val.txt", ""),
         ("a.txt", "val.txt", "._a.txt ~$a.txt tokenizer/vocab.txt"),
     ],
 )

@@ -1,6 +1,7 @@
 """Token files and tokenised text, as the sequences of next-token training."""
 
 import os
+import re
 import struct
 import tracemalloc
 
@@ -62,6 +63,46 @@ def test_a_token_above_16_bits_comes_back_or_is_refused(tmp_path):
         tokens(bare, vocab_size=128_000)
     with pytest.raises(TrainingError, match="seems to have 32 bits"):
         tokens(files.nanogpt(tmp_path, np.arange(99), "small.bin", "<u4"))
+
+
+@pytest.mark.parametrize(
+    ("trained", "evaluated", "skipped"),
+    [
+        ("train-00000-of-00001-2d5a1467fff1081b", "validation-00000-of-00001-869c898b519ad725", ""),
+        ("edu_fineweb_train_1", "fineweb_val_0", "other_test_0"),
+        ("corpus_text_document", "valid_text_document", ""),
+        ("train/shard_0", "train/shard_val_0", ""),
+        ("test_corpus/train", "test_corpus/val", ""),
+    ],
+)
+def test_a_held_out_word_anywhere_in_a_shards_name_holds_it_out(tmp_path, trained, evaluated, skipped):
+    for token, name in enumerate(filter(None, (trained, evaluated, skipped)), start=1):
+        files.nanogpt((tmp_path / name).parent, [token] * 33, f"{(tmp_path / name).name}.bin")
+    data = tokens(tmp_path)
+    assert (targets_of(data.train), targets_of(data.test)) == ([1] * 32, [2] * 32)
+
+
+@pytest.mark.parametrize("vocab_size", [100, 50_257, 128_256])
+@pytest.mark.parametrize("written", ["<u2", "<i4", "<i8"])
+@pytest.mark.parametrize("stated", [None, "uint16", "uint32", "int64"])
+def test_following_the_advice_on_a_files_width_reads_it_rightly(tmp_path, vocab_size, written, stated):
+    values = np.random.default_rng(0).integers(min(vocab_size, np.iinfo(written).max), size=801)
+    path, options = files.nanogpt(tmp_path, values, dtype=written), {"vocab_size": vocab_size}
+    try:
+        data = tokens(path, dtype=stated, **options)
+    except TrainingError as error:
+        advice = re.findall(r'"(u?int\d+)"', str(error))
+        is_too_narrow = written == "<u2" and vocab_size > 2**16
+        (dtype,) = ["uint16"] if is_too_narrow and not advice else advice
+        data = tokens(path, dtype=dtype, **options)
+    assert targets_of(data.train) == values[1:761].tolist()
+
+
+def test_text_is_tokens_only_at_8_bits(tmp_path):
+    (path := tmp_path / "train.bin").write_bytes(b"the quick brown fox " * 9)
+    with pytest.raises(TrainingError, match="holds text, and not tokens"):
+        tokens(path, vocab_size=50_257)
+    assert bytes(targets_of(tokens(path, vocab_size=50_257, dtype="uint8").train)).startswith(b"he quick")
 
 
 def test_a_file_of_20_gb_takes_no_memory_and_its_last_sequence_is_read_right(tmp_path):

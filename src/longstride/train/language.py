@@ -21,18 +21,6 @@ Context = Literal["earlier", "later", "none"]
 _SILENT_WEIGHT = 1e-3
 
 
-def choose_average(recipe: Recipe, task: Any, data: Data, targets: object) -> None:
-    """In our own next-token data every target counts, so there the mean over examples is that over tokens."""
-    is_packed, loss = data.sequence_length is not None, recipe.loss
-    if recipe.average_over == "tokens" and not is_packed:
-        if not isinstance(targets, Tensor) or targets.is_floating_point():
-            raise TrainingError('average_over = "tokens" needs targets that are one tensor of whole numbers.')
-        task.targets_in_example = targets[0].numel()
-    is_plain = loss.name.replace("_", "-") == "cross-entropy" and not loss.options.get("label_smoothing")
-    by_tokens = is_packed or recipe.average_over == "tokens"
-    task.has_perplexity = is_plain and by_tokens and "perplexity" not in recipe.metrics
-
-
 @torch.no_grad()
 def check_suits_text(recipe: Recipe, model: nn.Module, tokens: Tensor, data: Data, resuming: bool) -> None:
     """Refuse a model that would run on the data, and learn something else than was meant."""

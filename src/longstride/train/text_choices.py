@@ -117,12 +117,13 @@ class ModelsText:
     def _of_source(self, source: vocabulary.Source, datas_own: str) -> Tokenizer:
         if own := vocabulary.own_tokenizer(source):
             return own
-        if datas_own == BYTES and not vocabulary.has_bytes(source):
+        tokenizer = Tokenizer.named(datas_own)
+        if not vocabulary.fits(tokenizer.size, source):
             raise TrainingError(
                 f"No tokenizer can be loaded from the pretrained model {source.name}. Set data.tokenizer to the "
                 f"tokenizer that it was trained with.{self._advice}"
             )
-        return Tokenizer.named(datas_own)
+        return tokenizer
 
     def _of_loaded_weights(self, datas_own: str) -> Tokenizer:
         weights, described = self._loaded_weights

@@ -9,7 +9,6 @@ from torch import nn
 from longstride.train import plugins
 from longstride.train.checkpoint import description
 from longstride.train.data import Data
-from longstride.train.data.text import MASKED_BYTES
 from longstride.train.data.tokenizer import BYTES, Tokenizer
 from longstride.train.errors import TrainingError
 
@@ -79,7 +78,7 @@ def check_fits_pretrained(source: Source, tokenizer: Tokenizer | None, vocab_siz
             )
         if max(tokenizer.words.values(), default=vocab_size - 1) < source.vocab_size:
             return
-    elif _LEAST_SHARE * source.vocab_size <= vocab_size <= source.vocab_size:
+    elif fits(vocab_size, source):
         return
     if tokenizer is None:
         problem = (
@@ -95,9 +94,9 @@ def check_fits_pretrained(source: Source, tokenizer: Tokenizer | None, vocab_siz
     )
 
 
-def has_bytes(source: Source) -> bool:
-    """Whether a model that comes with no tokenizer has one of our two vocabularies of bytes."""
-    return source.vocab_size in (256, MASKED_BYTES.size)
+def fits(vocab_size: int, source: Source) -> bool:
+    """All that can be checked without the model's own tokenizer."""
+    return _LEAST_SHARE * source.vocab_size <= vocab_size <= source.vocab_size
 
 
 def special_tokens_for(defaults: Any, data: Data) -> dict[str, int | None]:
@@ -139,7 +138,10 @@ def adopt_special_tokens(model: nn.Module, data: Data) -> None:
     if data.text is None or inner is None or pretrained_source(inner):
         return
     config = inner.config
-    defaults = config if config.has_no_defaults_at_init else type(config)()
+    try:
+        defaults = type(config)()
+    except Exception:  # A configuration that is made of others has no defaults, so the user has chosen.
+        return
     for key, token in special_tokens_for(defaults, data).items():
         if getattr(config, key) != getattr(defaults, key):
             continue
