@@ -4,12 +4,12 @@ import shlex
 
 import pytest
 
-from longstride.train.recipe.file import load_recipe
+from longstride.train.recipe.file import bundled, load_recipe
 from longstride.train.recipe.schedule import build_schedule
 from longstride.tune.advice import comparison, picture, probe
 from longstride.tune.advice.confirmation import Confirmation
 from longstride.tune.advice.probe import Prober, Trial
-from longstride.tune.advice.resizing import Setting
+from longstride.tune.advice.resizing import Resizer, Setting
 from tests.train.helpers import OWN, command, result, table, write_recipe
 
 SMALL = [f"--set={key}" for key in ("batch_size=16", "optimizer.lr=0.0003", "epochs=8", "device=cpu")]
@@ -268,6 +268,13 @@ def test_the_picture_calls_only_a_useful_batch_advised(ideal, monkeypatch, argum
     assert right.get_texts()[-1].get_text().startswith(label)
     assert not left.get_window_extent().overlaps(right.get_window_extent())
     assert not any(axes.texts for axes in figure.axes)
+
+
+@pytest.mark.parametrize("name", bundled())
+def test_the_schedule_of_every_bundled_recipe_can_be_rescaled(name):
+    resizer = Resizer(load_recipe(name), 1_281_167, ranks=1)
+    own = resizer.timeline.batch_size
+    assert [resizer.keeps_its_curve(size) for size in (own // 8, own, 8 * own)] == [True] * 3
 
 
 def test_a_trial_is_dropped_for_being_far_behind_but_not_for_a_spike():

@@ -104,12 +104,13 @@ class Resizer:
     def keeps_its_curve(self, size: int) -> bool:
         """False for a schedule that depends on the number of updates in a way that `changes` cannot undo."""
         own_size = self.timeline.batch_size
-        changes = self._batch_changes(size) | self._schedule_changes(size, 1)
+        unscaled = dict.fromkeys(("reference_batch_size", "lr_scaling"))
+        changes = unscaled | self._batch_changes(size) | self._schedule_changes(size, 1)
         if not self._builds(changes):
             return False
         own, other = (
-            np.array(_rates(changed(self.recipe, each), self.count, _POINTS_COMPARED)) / self.own(batch).lr
-            for batch, each in ((own_size, self._batch_changes(own_size)), (size, changes))
+            np.array(_rates(changed(self.recipe, each), self.count, _POINTS_COMPARED))
+            for each in (unscaled | self._batch_changes(own_size), changes)
         )
         rounding = _UPDATES_ROUNDED * own.max() / self.updates_at(max(size, own_size))
         gap = np.abs(np.cumsum(own - other)).max() / _POINTS_COMPARED
