@@ -9,6 +9,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# accelerate imports DeepSpeed wherever it is installed. The tests use it on the CPU only.
+os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
 if not torch.cuda.is_available():
     # Read when Triton is first imported: its kernels then run on CPU tensors.
     os.environ.setdefault("TRITON_INTERPRET", "1")

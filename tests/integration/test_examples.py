@@ -110,7 +110,7 @@ def test_timms_factory_gives_the_same_run_with_its_own_lamb(tmp_path):
         theirs.zero_grad()
         cross_entropy(names["model"](names["inputs"]), names["targets"]).backward()
         theirs.step()
-    assert len(set(ours.rates[-1])) > 2
+    assert len({group["lr"] for group in theirs.param_groups}) > 2
     # The gradient of attention's key bias is pure rounding error, which Adam's division amplifies.
     pairs = [pair for pair in zip(expected, params_of(theirs), strict=True) if pair[0].ndim > 1]
     assert_near(*zip(*pairs, strict=True), 1e-3)

@@ -44,7 +44,9 @@ def current_call(groups: Sequence[Mapping[str, Any]]) -> Call:
         if module.startswith("deepspeed.runtime.") and frame.f_code.co_name == "initialize_optimizer_states":
             return Call(is_dummy=True)
         if module.startswith(_FLATTENING):
-            sub_groups = getattr(frame.f_locals.get("self"), "fp32_partitioned_groups_flat", ())
+            sub_groups: Sequence[Tensor] = getattr(
+                frame.f_locals.get("self"), "fp32_partitioned_groups_flat", ()
+            )
             stepped = {id(param) for group in groups for param in group["params"]}
             is_partial = len(sub_groups) > 1
             return Call(True, is_partial, begins_update=not is_partial or id(sub_groups[0]) in stepped)

@@ -33,6 +33,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     """A subclass names its rule, and hands its constructor's `locals()` to this one."""
 
     _rule: ClassVar[Rule]
+    _is_outside_pipelines = False
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         given = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
@@ -298,5 +299,5 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _start(self, stepper: Stepper, fused_grad_scaler: bool) -> None:
         self._stepper, self._counter, self._fused_grad_scaler = stepper, stepper.counter, fused_grad_scaler
-        self._earlier_schedules, self._is_outside_pipelines = WeakIdKeyDictionary(), False
+        self._earlier_schedules = WeakIdKeyDictionary()
         _torch.use_fused_scaler_protocol(self, fused_grad_scaler)
