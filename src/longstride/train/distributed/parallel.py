@@ -1,7 +1,8 @@
 """Spreading a model over the ranks, with DDP or FSDP2."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -26,12 +27,24 @@ _SHARED_ALONE = 10_000
 
 def replicate(task: nn.Module) -> nn.Module:
     """DDP need not look for unused parameters, since `Reducer` gives them gradients."""
-    wrapped = DistributedDataParallel(task, gradient_as_bucket_view=True)
+    with _without_logging_construction() if dist.get_debug_level() == dist.DebugLevel.DETAIL else nullcontext():
+        wrapped = DistributedDataParallel(task, gradient_as_bucket_view=True)
     _torch.stop_timing(wrapped)
     # Freeing a gloo group waits for its threads, which need the GIL. In torch 2.9, DDP's reducer keeps the
     # GIL meanwhile and hangs. Attributes are freed in order, so this later one frees the group instead.
     vars(wrapped)["_group_to_free_last"] = wrapped.process_group
     return wrapped
+
+
+@contextmanager
+def _without_logging_construction() -> Iterator[None]:
+    """With TORCH_DISTRIBUTED_DEBUG=DETAIL, DDP's logger takes torch's checking wrapper for gloo itself, and crashes."""
+    logger: Any = dist.Logger
+    log, logger.set_construction_data_and_log = vars(logger)["set_construction_data_and_log"], lambda *_: None
+    try:
+        yield
+    finally:
+        logger.set_construction_data_and_log = log
 
 
 def shard(model: nn.Module, cluster: Cluster, *, by_blocks: bool) -> nn.Module:
