@@ -45,6 +45,7 @@ def test_a_run_whose_data_was_read_rightly_ends_as_it_did_in_the_release(release
     torch.testing.assert_close(weights(Path(name)), torch.load(f"{name}/final.pt"), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
@@ -69,3 +70,10 @@ def test_other_tokens_are_not_blamed_on_the_release(released):
     shutil.copy("inputs/shards/validation-7c9f.bin", recipe["data"]["path"])
     with pytest.raises(TrainingError, match=r"not the same as when it was written\. Restore"):
         run(Path("one-token-file"), recipe)
+
+
+def test_a_run_on_a_file_of_another_format_is_pointed_to_a_new_run(released):
+    recipe = released("causal-bytes")
+    Path("inputs/text/a.txt").write_text('{"text": "ant"}\n' * 9)
+    with pytest.raises(TrainingError, match=r"JSON Lines.*read the file wrongly.*--from"):
+        run(Path("causal-bytes"), recipe)

@@ -96,6 +96,15 @@ def test_a_model_that_does_not_suit_the_text_is_refused(tmp_path, model, data, m
         run(tmp_path / "out", on_text(model, data))
 
 
+def test_a_model_too_large_to_try_has_the_objective_that_it_declares_or_that_its_run_had(monkeypatch):
+    monkeypatch.setattr("longstride.train.distributed.parallel._LARGE_MODEL", 1)
+    assert data_of({"name": f"{OWN}:new_gemma"}, strategy="fsdp").preprocessing["objective"] == "causal"
+    recipe = validate(on_text(mixing("all"), strategy="fsdp"), "test")
+    with pytest.raises(TrainingError, match=r"too large to be tried.*Set data\.objective"):
+        data_for(recipe)
+    assert data_for(recipe, {"recipe": recipe.model_dump()}).preprocessing["objective"] == "masked"
+
+
 def test_writing_auto_is_leaving_the_key_out():
     stated = on_text("gpt", {"objective": "Auto", "tokenizer": "auto"})
     assert differences(validate(on_text("gpt"), "test"), validate(stated, "test")) == {}

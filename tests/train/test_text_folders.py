@@ -35,6 +35,14 @@ def text_of(examples):
         ("training_data/train.txt", "training_data/val.txt", ""),
         ("test_corpus/train.txt", "test_corpus/val.txt", ""),
         ("a.txt b.txt the-last-train.txt the-turing-test.txt", "val.txt", ""),
+        ("books/a.txt", "val_books/the-last-train.txt", ""),
+        (
+            " ".join(
+                [*(f"{letter}.txt" for letter in "abcdefghijklmnop"), "q-test.txt q.txt val-kilmer.txt"]
+            ),
+            "val.txt",
+            "",
+        ),
         ("a.txt", "val.txt", "._a.txt ~$a.txt tokenizer/vocab.txt"),
     ],
 )

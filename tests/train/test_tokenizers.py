@@ -141,3 +141,11 @@ def test_an_encoding_and_windows_line_ends_give_the_same_tokens(tmp_path, writte
     assert bytes(all_tokens(causal(path, tmp_path, **options).train)) == "a café\nis open\n\0".encode()
     with pytest.raises(TrainingError, match=r"data\.encoding is 'zip', but must be the name of an encoding"):
         causal(path, tmp_path, encoding="zip")
+
+
+def test_a_vocabulary_as_an_editor_saves_it_has_the_same_words(tmp_path):
+    (tmp_path / "Vocab.TXT").write_bytes(b"[UNK] \r\n[CLS] \r\n[SEP] \r\n[MASK] \r\nant \r\nbee \r\n\r\n")
+    (tmp_path / "a.txt").write_text("bee ant " * 9)
+    data = load("text", tmp_path, sequence_length=4)
+    assert data.train.tokens.unique(dim=0).tolist() == [[5, 4]]
+    assert data.text.tokenizer.words == {"ant": 4, "bee": 5}

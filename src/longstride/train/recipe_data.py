@@ -8,6 +8,7 @@ from longstride.train import data as data_sets
 from longstride.train import released_data
 from longstride.train.data import Data, load_data, own_examples
 from longstride.train.data.fingerprint import whole_digest
+from longstride.train.data.other_formats import WrongFormat
 from longstride.train.data.text import MASKED_BYTES
 from longstride.train.data.tokenizer import BYTES
 from longstride.train.data.tokens.data_sets import TextChoices
@@ -21,11 +22,19 @@ def data_for(recipe: Recipe, saved: Mapping[str, Any] | None = None) -> Data:
     """Load the data. A run that goes on from the checkpoint `saved` keeps the preparation that it began with."""
     before = {} if saved is None else _text_of(saved)
     model = ModelsText(recipe, None if saved is None else before)
-    data = load_data(
-        recipe.data,
-        lambda: normalization_of(recipe.model) if saved is None else saved.get("normalization"),
-        TextChoices(model.tokenizer, model.objective, before.get("first_eval_tokens")),
-    )
+    try:
+        data = load_data(
+            recipe.data,
+            lambda: normalization_of(recipe.model) if saved is None else saved.get("normalization"),
+            TextChoices(model.tokenizer, model.objective, before.get("first_eval_tokens")),
+        )
+    except WrongFormat as error:
+        if saved is None or "text" in saved:
+            raise
+        raise TrainingError(
+            f"{error} If the checkpoint was trained on this file, longstride 0.2.0 read the file wrongly. Once that "
+            "is corrected, go on with --from and another --out."
+        ) from None
     if saved is not None:
         _check_same_classes(saved, data)
     if data.text is None or data.vocab_size is None:
@@ -106,17 +115,21 @@ def _check_same_classes(saved: Mapping[str, Any], data: Data) -> None:
     If the examples and their labels are the same, the classes have only been renamed.
     """
     before, now = saved.get("classes"), list(data.class_names)
-    if not before or not now or before == now:
+    # Classes may be added at the end, or dropped from it.
+    changed = [number for number, (old, new) in enumerate(zip(before or (), now, strict=False)) if old != new]
+    if not before or not changed:
         return
-    has_moved = any(name in before and before.index(name) != number for number, name in enumerate(now))
-    if len(before) == len(now) and not has_moved and saved["data_digest"] == whole_digest(data):
+    # Under a loss of the user's own, such as a contrastive loss, the outputs may not be classes at all.
+    shapes = [getattr(tensor, "shape", ()) for tensor in saved.get("model", {}).values()]
+    if ":" in saved["recipe"]["loss"]["name"] and not any(len(before) in shape for shape in shapes):
         return
-    number = next(
-        n for n, (old, new) in enumerate(zip([*before, None], [*now, None], strict=False)) if old != new
-    )
-    old, new = (repr(names[number]) if number < len(names) else "absent" for names in (before, now))
+    is_renamed = len(before) == len(now) and not any(now[number] in before for number in changed)
+    if is_renamed and data_difference(saved, data, describe_data(data)) is None:
+        return
+    number = changed[0]
     raise TrainingError(
-        f"The checkpoint was trained on other classes: class {number} was {old} and is now {new}. Neither a resume "
+        f"The checkpoint was trained on other classes: class {number} was {before[number]!r} and is now "
+        f"{now[number]!r}. Neither a resume "
         "nor --from can go on with its head. Restore the data, or start a new run with init_weights set to the "
         "checkpoint, which matches the classes by name."
     )

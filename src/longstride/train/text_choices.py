@@ -82,9 +82,10 @@ class ModelsText:
             cause = "it is too large to be tried on every rank"
         else:
             try:
-                context = observe_context(model, _sample(tokenizer, length), tokenizer.size)
+                device = next(model.parameters()).device
+                context = observe_context(model, _sample(tokenizer, length).to(device), tokenizer.size)
             except Exception as error:
-                cause = f"running it on the CPU has failed ({describe(error)})"
+                cause = f"a trial of it on the CPU has failed ({describe(error)})"
         if context in ("earlier", "later"):
             return "causal" if context == "earlier" else "masked"
         inner = vocabulary.transformers_model_in(model)
@@ -93,6 +94,8 @@ class ModelsText:
                 return declared
         if context == "none":  # Such a model can be trained on either objective.
             return "masked" if has_mask_rate else (self._before or {}).get("objective", "causal")
+        if self._before and "objective" in self._before:
+            return str(self._before["objective"])
         raise TrainingError(
             f"Cannot tell whether the model {self._recipe.model.name} is causal, as {cause}. Set data.objective to "
             '"causal" for next-token training, or to "masked" for BERT\'s objective.'

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from longstride.train.data import files, other_formats, split_names
 from longstride.train.data.files import HELD_OUT_NAMES, TRAINING_NAMES
+from longstride.train.data.other_formats import WrongFormat
 from longstride.train.errors import TrainingError
 
 _PIECE_CHARACTERS = 1 << 16
@@ -45,7 +46,7 @@ def find_corpus(root: Path, suffix: str = ".txt") -> Corpus:
     )
     paths = []
     for path in sorted(map(Path, found)):
-        if path.name in _TOKENIZER_FILES:
+        if path.name.lower() in _TOKENIZER_FILES:
             skipped.add(path, "a tokenizer's")
         elif path.suffix.lower() == suffix:
             paths.append(path)
@@ -106,8 +107,8 @@ def read_in_pieces(file: Path, encoding: str = DEFAULT_ENCODING, *, check: bool 
         ) from None
 
 
-def _other_format(path: Path, other: str, kind: str) -> TrainingError:
+def _other_format(path: Path, other: str, kind: str) -> WrongFormat:
     remedy = "Write its documents to .txt files" if kind == "text" else "Write its tokens to .bin files"
-    return TrainingError(
+    return WrongFormat(
         f"{path} is {other}, which cannot be read as plain {kind}. {remedy}, and point --data at them."
     )

@@ -4,6 +4,8 @@ import json
 import re
 from pathlib import Path
 
+from longstride.train.errors import TrainingError
+
 _SUFFIXES = {
     "JSON Lines": ".jsonl .ndjson .jsonlines .jl",
     "JSON": ".json",
@@ -38,6 +40,10 @@ _HEADERS = {
 }
 # An object with its first key, perhaps in a list; or a list of strings.
 _JSON_START = re.compile(r'\s*(?:(?:\[\s*)*\{\s*"(?:[^"\\\n]|\\.)*"\s*:|(?:\[\s*)+")')
+
+
+class WrongFormat(TrainingError):
+    """A file does not hold what the recipe takes it for."""
 
 
 def by_suffix(path: Path) -> str | None:

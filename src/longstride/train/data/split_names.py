@@ -13,6 +13,8 @@ _HASH = re.compile(r"(?<![^\W_])(?=[a-f]*\d)[\da-f]{4,}(?![^\W_])")
 _JOINED = re.compile(rf"\b({'|'.join(_SPLITS)})(set|data)\b")
 # These words do not tell one data set from another.
 _FILLERS = {"of", "shard", "part", "chunk", "split", "set", "data", "dataset"}
+# A folder with more different names than this holds documents under their titles, such as "Val Kilmer.txt".
+_MOST_SOURCES = 16
 # These words hardly occur in the title of a document.
 _ONLY_SPLITS = {"val", "heldout", "holdout"}
 
@@ -67,14 +69,21 @@ def splits_of(paths: Sequence[Path], *, are_shards: bool) -> list[str | None]:
         lead[name.parents] += (name.split in TRAINING_NAMES) - (name.split is None)
     with_training = {parents for parents, _ in training}
 
+    titles = Counter(parents for parents, _ in {name.pattern for name in everything})
+    held_out = {name.pattern for name in everything if name.split in HELD_OUT_NAMES}
+    # The folders that have a training part of their own.
+    whole_data_sets = {parents for parents, rest in training if not rest or (parents, rest) in held_out}
+
     def is_held_out(name: _Name) -> bool:
-        return name.split in HELD_OUT_NAMES and (
-            are_shards
-            or not name.pattern[1]
-            or name.split in _ONLY_SPLITS
-            or name.pattern in training
+        if name.split not in HELD_OUT_NAMES:
+            return False
+        if are_shards or not name.pattern[1] or name.pattern in training:
+            return True
+        if name.parents in with_training and lead[name.parents] >= 0:
+            return True
+        return titles[name.parents] <= _MOST_SOURCES and (
+            name.split in _ONLY_SPLITS
             or name.pattern in unmarked
-            or (name.parents in with_training and lead[name.parents] >= 0)
             or (name.is_numbered and name.split in ("valid", "validation"))
         )
 
@@ -84,7 +93,12 @@ def splits_of(paths: Sequence[Path], *, are_shards: bool) -> list[str | None]:
             if name.split in TRAINING_NAMES:
                 split = name.split
             # A folder such as "test_corpus", with a training part of its own, is a whole data set.
-            elif name.rest and inner and inner.parents in with_training and name.pattern not in training:
+            elif (
+                name.pattern[1]
+                and inner
+                and inner.parents in whole_data_sets
+                and name.pattern not in training
+            ):
                 continue
             # In a training folder, "test.txt" is a document unless "train.txt" lies beside it.
             elif is_held_out(name) and (split is None or are_shards or name.pattern in training):

@@ -41,13 +41,13 @@ class Tokenizer:
             return cls(BYTES, None, 256, BYTES)
         transformers = plugins.require("transformers", f"The tokenizer {name}")
         try:
-            if name.endswith(".txt"):
+            if is_word_list := name.lower().endswith(".txt"):
                 loaded = _word_pieces(transformers, Path(name).expanduser())
             else:
                 loaded = transformers.AutoTokenizer.from_pretrained(os.path.expanduser(name))
             vocabulary = loaded.get_vocab()
             # From a model's folder with no tokenizer in it, transformers makes a tokenizer that knows no words.
-            if len(vocabulary.keys() - loaded.all_special_tokens) < 2 and not name.endswith(".txt"):
+            if len(vocabulary.keys() - loaded.all_special_tokens) < 2 and not is_word_list:
                 raise ValueError("it has no tokenizer's files")
         except (OSError, ValueError, TypeError, KeyError, ImportError) as error:
             raise TrainingError(f"Cannot load the tokenizer {name!r}: {describe(error)}") from None
@@ -82,7 +82,9 @@ class Tokenizer:
         if self.loaded is None:
             return {}
         added = {*self.loaded.get_added_vocab(), *self.loaded.all_special_tokens}
-        return {token: number for token, number in self.loaded.get_vocab().items() if token not in added}
+        # A blank line of a vocab.txt is no word.
+        vocabulary = self.loaded.get_vocab()
+        return {token: number for token, number in vocabulary.items() if token and token not in added}
 
     @cached_property
     def vocabulary_digest(self) -> str:
@@ -155,7 +157,8 @@ def _equal_start(first: np.ndarray, second: np.ndarray) -> int:
 
 
 def _word_pieces(transformers: Any, path: Path) -> Any:
-    tokens = "".join(read_in_pieces(path, check=False)).removesuffix("\n").split("\n")
+    lines = "".join(read_in_pieces(path, check=False)).removesuffix("\n").split("\n")
+    tokens = [line.rstrip(" \t") for line in lines]
     if missing := {"[CLS]", "[SEP]", "[MASK]", "[UNK]"} - set(tokens):
         raise ValueError(f"it lacks {', '.join(sorted(missing))}")
     is_cased = any(

@@ -89,7 +89,7 @@ def text(
 ) -> Data:
     """The `.txt` files under `path`."""
     corpus = find_corpus(path)
-    own = str(path / "vocab.txt") if (path / "vocab.txt").is_file() else BYTES
+    own = str(max(path.glob("[Vv][Oo][Cc][Aa][Bb].[Tt][Xx][Tt]"), default=BYTES))
     loaded = _tokenizer(tokenizer, own, sequence_length, text_choices, corpus)
     chosen: str = objective
     if objective == "auto":

@@ -8,6 +8,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from longstride.train.data import other_formats
+from longstride.train.data.other_formats import WrongFormat
 from longstride.train.errors import TrainingError
 
 # llm.c's header is 256 int32: a magic number, a version, the count of tokens, and zeros.
@@ -54,7 +55,7 @@ def open_tokens(path: Path, vocab_size: int, bare_dtype: str | None) -> TokenFil
     except OSError as error:
         raise TrainingError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
     if other := other_formats.by_header(start):
-        raise TrainingError(
+        raise WrongFormat(
             f"{path} has an unknown header, which looks like that of {other}. It must hold tokens."
         )
     magic_number, version, count = struct.unpack_from("<3i", start.ljust(12, b"\0"))
@@ -87,12 +88,12 @@ def _check_is_not_text(path: Path, start: bytes, dtype_name: str | None) -> None
     """Pairs of letters are valid 16-bit tokens of most vocabularies. As 8-bit tokens, plain text is in order."""
     text = start.decode("utf-8-sig", errors="replace")
     if other_formats.is_json(text):
-        raise TrainingError(f"{path} is JSON or JSON Lines. It must hold tokens.")
+        raise WrongFormat(f"{path} is JSON or JSON Lines. It must hold tokens.")
     is_text = (
         len(set(text)) >= 8 and len(text) >= 64 and not re.search(r"[\0-\x08\x0e-\x1f\ufffd]", text[:-1])
     )
     if is_text and dtype_name != "uint8":
-        raise TrainingError(
+        raise WrongFormat(
             f'{path} holds text, and not tokens. To train on plain text, set data.name = "text".'
         )
 
@@ -105,7 +106,7 @@ def _bare(path: Path, size: int, sample: bytes, vocab_size: int, dtype_name: str
     )
     if width is not None and width != dtype.itemsize:
         stated = f"data.dtype is {dtype_name!r}" if dtype_name else "has no header that says so"
-        raise TrainingError(
+        raise WrongFormat(
             f"{'' if dtype_name else too_narrow}{path} seems to have {8 * width} bits for each token, but {stated}. "
             f'Set data.dtype = "{_DTYPE_OF_WIDTH[width]}". Files with no header must all have the same width.'
         )
