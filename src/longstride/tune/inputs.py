@@ -59,7 +59,19 @@ class Inputs:
         now = self.of(recipe)
         for key, what in _OTHER_INPUTS.items():
             if now[key] is not None and then.get(key, now[key]) != now[key]:
-                raise TrainingError(f"{out} holds a run {what}. Restore that input, or give another --out.")
+                may_be_misread = (
+                    key == "data"
+                    and "format_version" not in then
+                    and "sequence_length" in recipe.data.options
+                )
+                hint = (
+                    " If the files are unchanged, longstride 0.2.0 read them wrongly."
+                    if may_be_misread
+                    else ""
+                )
+                raise TrainingError(
+                    f"{out} holds a run {what}.{hint} Restore that input, or give another --out."
+                )
         folder = own_code.folder_of(recipe) or Path()
         edited = [
             str((folder / path).resolve())
