@@ -270,6 +270,11 @@ def uneven_sequences():
     return TensorDataset(tokens, targets), TensorDataset(tokens, targets)
 
 
+def labels_equal_to_inputs():
+    tokens = uneven_sequences()[0].tensors[0][:, :8]
+    return (TensorDataset(tokens, tokens),) * 2
+
+
 def bigrams():
     model = nn.Embedding(11, 11)
     nn.init.normal_(model.weight, generator=torch.Generator().manual_seed(0))

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import resource
 import sys
 import warnings
 from functools import partial
@@ -23,13 +22,10 @@ from longstride.train.recipe.file import validate
 from tests.train import own
 
 
-def _with_file_size_limit(write, limit, *arguments):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
-    try:
-        return write(*arguments)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+def _on_a_full_disk(write, sharded, folder, group):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"__{dist.get_rank()}_0.distcp").symlink_to("/dev/full")
+    return write(sharded, folder, group)
 
 
 def _arrange(recipe, patch):
@@ -46,8 +42,8 @@ def _arrange(recipe, patch):
         patch.setattr(paging, "_SMALLEST_FILE", 1)
     if recipe.pop("small_blocks", False):
         patch.setattr(parallel, "_SMALLEST_BLOCK", 1)
-    if limit := recipe.pop("file_size_limit", None):
-        patch.setattr(shards, "write", partial(_with_file_size_limit, shards.write, limit))
+    if recipe.pop("full_disk", False):
+        patch.setattr(shards, "write", partial(_on_a_full_disk, shards.write))
     if own_folder := recipe.pop("working_folder", None):
         patch.chdir(own_folder)
     if recipe.get("compile"):  # Inductor takes most of a minute for each model.

@@ -188,10 +188,10 @@ def test_resuming_after_the_users_code_changed_is_refused(tmp_path, monkeypatch,
         run(tmp_path, table())
 
 
-def test_resuming_on_as_many_other_examples_warns(tmp_path, monkeypatch):
+def test_resuming_on_as_many_other_examples_is_refused(tmp_path, monkeypatch):
     run(tmp_path, table(max_steps=2))
     monkeypatch.setattr(own, "points", lambda: (own._points(40, 5), own._points(21, 1)))
-    with pytest.warns(UserWarning, match="The data is not the same"):
+    with pytest.raises(TrainingError, match=r"not the same.*--from"):
         run(tmp_path, table())
 
 

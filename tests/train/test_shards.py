@@ -69,6 +69,7 @@ def models(root):
     transformers.BertForMaskedLM(config).save_pretrained(root / "bert")
     torch.save(own.net().state_dict(), root / "start.pt")
     text = {"name": "text", "path": str(files.text(root / "text", 3000)), "sequence_length": 22}
+    text["tokenizer"] = "bytes"
     pretrained = {"name": "transformers.BertForMaskedLM", "pretrained": str(root / "bert")}
     return {
         "tied": PLAIN | {"model": {"name": f"{OWN}:Blocks"}},

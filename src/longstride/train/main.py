@@ -75,7 +75,9 @@ def train(
         saved = read_latest(folder, recipe, cluster, origin)
         if saved is not None and not saved.is_origin:
             recipe = as_begun(recipe, saved)
-        run = prepare(recipe, cluster, saved is not None, saved and saved.state, scratch=folder)
+        run = prepare(
+            recipe, cluster, saved is not None, None if saved is None else saved.state, scratch=folder
+        )
         progress = Progress() if saved is None else (branch if saved.is_origin else restore)(run, saved)
         saver = Saver(run, folder)
         announce(run, folder, saver.note)

@@ -140,6 +140,27 @@ def _with_own_rates(
     return groups if table.layer_decay is None else depth.with_layer_decay(groups, model, table.layer_decay)
 
 
+def without_idle_patterns(
+    table: OptimizerTable, saved: Mapping[str, Any], model: nn.Module
+) -> OptimizerTable:
+    """Release 0.2.0 passed over a pattern that matched no parameter, and its checkpoint `saved` may have one."""
+
+    def is_idle(pattern: str, key: str) -> bool:
+        try:
+            select(model, pattern, key)
+        except ValueError:
+            return pattern in (saved.get("recipe", {}).get("optimizer", {}).get(key) or ())
+        return False
+
+    changes: dict[str, Any] = {}
+    for key in ("no_decay", "no_adapt", "lr_scales", *_ROUTING_KEYS):
+        if isinstance(patterns := getattr(table, key, None), dict):
+            changes[key] = {each: value for each, value in patterns.items() if not is_idle(each, key)}
+        elif isinstance(patterns, list):
+            changes[key] = [each for each in patterns if not is_idle(each, key)]
+    return table.model_copy(update=changes)
+
+
 def check_optimizer(table: OptimizerTable, schedule: Rates) -> None:
     """Raise for what is wrong with the table whatever the model."""
     dropped = _ROUTING_KEYS if class_of(table) is ls.Muon else ()

@@ -1,5 +1,6 @@
 """Host tensors that live in files, so that together they may be larger than the host's memory."""
 
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,8 @@ class Pager(TorchFunctionMode):
         with writing(self._folder), tempfile.NamedTemporaryFile(dir=self._folder) as file:
             file.write(tensor.view(-1).view(torch.uint8).numpy().data)
             file.flush()
-            mapped = torch.from_file(file.name, True, tensor.numel(), dtype=tensor.dtype, device="cpu")
+            name: Any = os.fsencode(file.name)  # The folder's name need not be UTF-8.
+            mapped = torch.from_file(name, True, tensor.numel(), dtype=tensor.dtype, device="cpu")
         return mapped.view(tensor.shape)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -26,7 +26,7 @@ from longstride.train.graphs.replayer import Replayer
 from longstride.train.graphs.safety import refuse, wants_graphs
 from longstride.train.objective.tally import LossTally
 from longstride.train.objective.task import Task
-from longstride.train.optimizer import build_optimizer
+from longstride.train.optimizer import build_optimizer, without_idle_patterns
 from longstride.train.recipe.file import differences
 from longstride.train.recipe.keys import Recipe
 from longstride.train.recipe.schedule import Rates, build_schedule
@@ -143,7 +143,8 @@ def prepare(
     is_replicated = recipe.strategy == "ddp" and cluster.world_size > 1 and cluster.device.type != "xla"
     replicas = torch.distributed.group.WORLD if is_replicated else None
     of_loss = built.task.loss_parameters()
-    optimizer = build_optimizer(recipe.optimizer, model, schedule, scaler.is_enabled(), replicas, of_loss)
+    table = recipe.optimizer if saved is None else without_idle_patterns(recipe.optimizer, saved, model)
+    optimizer = build_optimizer(table, model, schedule, scaler.is_enabled(), replicas, of_loss)
     return Run(
         recipe=recipe,
         cluster=cluster,

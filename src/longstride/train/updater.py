@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -40,6 +41,7 @@ class Updater:
             if recipe.schedule.options.get(option) is not None
         ]
         self.skipped_outside = 0
+        self._is_partly_sharded = len({isinstance(param, DTensor) for param in self._params()}) > 1
         # A schedule-free optimizer trains one set of weights, and swaps in another to be evaluated.
         self._has_modes = all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
@@ -55,7 +57,8 @@ class Updater:
             self._optimizer.train()
 
     def step(self) -> None:
-        scaler, optimizer = self._scaler, self._optimizer
+        scaler = self._scaler
+        optimizer = self._for_scaler() if scaler.is_enabled() and self._is_partly_sharded else self._optimizer
         scale = None if self._is_ours else scaler.get_scale()
         if self._clip is not None:
             scaler.unscale_(optimizer)
@@ -65,6 +68,19 @@ class Updater:
         scaler.update()
         if scale is not None:
             self.skipped_outside += scaler.get_scale() < scale
+
+    def _for_scaler(self) -> Any:
+        """GradScaler cannot take whole gradients among sharded ones, so it is shown them as replicated DTensors.
+
+        It learns from the first gradient that the ranks must agree on an overflow, so the sharded ones come first.
+        """
+        gradients = sorted(self.gradients(), key=lambda each: not isinstance(each, DTensor))
+        mesh = next(param.device_mesh for param in self._params() if isinstance(param, DTensor))
+        holders = [
+            SimpleNamespace(grad=each if isinstance(each, DTensor) else DTensor.from_local(each, mesh))
+            for each in gradients
+        ]
+        return SimpleNamespace(param_groups=[{"params": holders}], step=self._optimizer.step)
 
     def applied_updates(self, steps: int) -> int:
         """How many of the run's first `steps` were not skipped. This may wait for the device."""

@@ -100,6 +100,8 @@ def read_latest(folder: Path, recipe: Recipe, cluster: Cluster, origin: Path | N
                 raise TrainingError(
                     f"--from starts a new run, and {folder} is the old one's folder. Give another --out."
                 )
+            if (folder / "checkpoints").is_file():
+                raise TrainingError(f"{folder / 'checkpoints'} is a file. Move it, or give another --out.")
             if paths := _list_checkpoints(folder):
                 saved = _read_own(paths, recipe)
                 _account_for_best(saved)

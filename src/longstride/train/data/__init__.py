@@ -48,6 +48,11 @@ def load_data(
     """
     function = plugins.find("data set", table.name, BUILT_IN)
     path = None if table.path is None else Path(table.path).expanduser()
+    if path is not None and "path" not in inspect.signature(function).parameters:
+        raise TrainingError(
+            f"The data set {table.name} takes no path, so {path} would not be read. Leave out --data and data.path, "
+            "or set data.name to a data set that reads a folder."
+        )
     # A user's function may split or generate its data at random, and must do so alike on every rank and at
     # every resume, or test examples would be trained on.
     seed_host(0)
@@ -57,8 +62,6 @@ def load_data(
         data = function(**plugins.arguments(function, "data", table.options, **offered))
     if not isinstance(data, Data):
         data = _from_pair(data, table.name)
-    if path is not None and "path" not in inspect.signature(function).parameters:
-        data = replace(data, notes=(*data.notes, f"{table.name} takes no path, so {path} is not read."))
     for split, examples in (("training", data.train), ("test", data.test)):
         if len(examples) == 0:
             raise TrainingError(f"The data set {table.name} has no {split} examples.")

@@ -27,7 +27,9 @@ _SHARED_ALONE = 10_000
 
 def replicate(task: nn.Module) -> nn.Module:
     """DDP need not look for unused parameters, since `Reducer` gives them gradients."""
-    with _without_logging_construction() if dist.get_debug_level() == dist.DebugLevel.DETAIL else nullcontext():
+    with (
+        _without_logging_construction() if dist.get_debug_level() == dist.DebugLevel.DETAIL else nullcontext()
+    ):
         wrapped = DistributedDataParallel(task, gradient_as_bucket_view=True)
     _torch.stop_timing(wrapped)
     # Freeing a gloo group waits for its threads, which need the GIL. In torch 2.9, DDP's reducer keeps the

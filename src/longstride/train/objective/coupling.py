@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from longstride.train.data.text import IGNORED
 from longstride.train.distributed.cluster import Cluster
@@ -49,6 +50,7 @@ def weighing_of_own_loss(task: Task, inputs: Any, targets: Any, may_ignore: bool
         watch = Watch([labels, given.get("labels") if isinstance(given, dict) else None], EXAMPLES)
         with task.autocast(), watch:
             output = call.run(task.model, given, labels)
+        watch.communicates &= not isinstance(task.model, FSDPModule)  # FSDP2 gathers the weights.
         return call.prediction(output).own_loss, watch  # type: ignore[return-value]
 
     labels = task.objective.call.labels_from(targets)

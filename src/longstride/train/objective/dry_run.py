@@ -59,7 +59,7 @@ def dry_run(
     """
     objective, notes = task.objective, []
     sample = map_tensors(lambda tensor: tensor.to(device), sample)
-    few = map_tensors(lambda tensor: tensor.to(device), _few_examples(data, recipe.seed))
+    few: tuple[Any, Any] = map_tensors(lambda tensor: tensor.to(device), _few_examples(data, recipe.seed))
     task.move_objective_to(device)
     cannot_take_data = f"The model {recipe.model.name} cannot take the data"
 
@@ -220,7 +220,7 @@ def _settle_coupling(
     elif recipe.coupled_loss == "auto" and not (cut and cut.modules):
         outputs = task.train(cut is not None).predict(*map_tensors(Tensor.clone, (inputs, targets))).outputs
         # The outputs come first among the leaves at the cut.
-        layout = cut and Layout(cut.layouts[True].leaves[: len(leaves_of(outputs))])
+        layout = None if cut is None else Layout(cut.layouts[True].leaves[: len(leaves_of(outputs))])
         weighing = coupling.weighing_of_loss(task, inputs, targets, layout, may_ignore)
     if weighing is not None:
         objective.weighings["loss"] = weighing

@@ -24,7 +24,8 @@ def align_labels(task: Task, inputs: Any, targets: Any, model_shifts: bool | Non
         model_shifts: Whether the model's own loss shifts its labels, or None if that was not seen.
         are_next: Whether the data says that its targets are the next tokens.
     """
-    objective, tokens = task.objective, inputs.get("input_ids") if isinstance(inputs, dict) else inputs
+    objective = task.objective
+    tokens: Any = inputs.get("input_ids") if isinstance(inputs, dict) else inputs
     has_decoder = getattr(getattr(task.model, "config", None), "is_encoder_decoder", False)
     if has_decoder or not (are_whole_numbers(targets) and targets.ndim == 2 and targets.shape[1] > 1):
         return False

@@ -96,7 +96,8 @@ def function_of(measure: Measure) -> Any:
 
 
 def module_of(measure: Measure) -> nn.Module | None:
-    return function if isinstance(function := function_of(measure), nn.Module) else None
+    found = function_of(measure)
+    return found if isinstance(found, nn.Module) else None
 
 
 def is_built_in(measure: Measure) -> bool:

@@ -53,7 +53,7 @@ def fields_of(record: Any) -> dict[str, Any]:
     if isinstance(record, MutableMapping):
         return dict(record)
     names = [*getattr(record, "_fields", ()), *getattr(record, "__dataclass_fields__", ())]
-    return {name: getattr(record, name) for name in names or getattr(record, "__dict__", ())}
+    return {name: getattr(record, name) for name in names or list(getattr(record, "__dict__", ()))}
 
 
 def _is_strings(value: Any) -> bool:

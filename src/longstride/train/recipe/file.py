@@ -197,6 +197,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return str(message)
     if problem["type"] == "missing":
         return f"The key {key} is missing."
+    if problem["type"] == "string_unicode":
+        return f"{key} is {problem['input']!a}, which is not UTF-8 as a recipe is. Rename it, or make a link to it."
     if problem["type"] == "literal_error":
         return unknown(key, problem["input"], re.findall(r"'(\w+)'", message))
     if problem["type"] in ("model_type", "dict_type"):
