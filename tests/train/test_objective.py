@@ -13,6 +13,7 @@ from tests.train import helpers, own
 from tests.train.whole_batch import named, train_once, update_error
 
 N, COUPLED = 14, "computed on whole global batches"
+RECOMPUTED = {"model": f"{helpers.OWN}:residual_net", "activation_checkpointing": True}
 CLASS_WEIGHTS = torch.tensor([1.0, 1.0, 1.0, 7.0])
 
 
@@ -181,7 +182,7 @@ def test_without_coupling_the_loss_stays_within_each_micro_batch(tmp_path):
     assert update_error(helpers.weights(tmp_path), model, halves) < 1e-5
 
 
-@pytest.mark.parametrize("keys", [{}, {"precision": "float16"}, {"mixup": 0.4}])
+@pytest.mark.parametrize("keys", [{}, RECOMPUTED, {"precision": "float16"}, {"mixup": 0.4}])
 def test_caching_gradients_keeps_dropout_batch_norm_and_the_average(keys, tmp_path):
     """With a loss that does not couple, both ways must give the same, also for a short last batch."""
     recipe = helpers.random_table(optimizer={"name": "sgd", "lr": 0.2}, loss="cross-entropy", **keys)
@@ -191,7 +192,8 @@ def test_caching_gradients_keeps_dropout_batch_norm_and_the_average(keys, tmp_pa
     tolerance = 1e-3 if "precision" in keys else 1e-6
     helpers.assert_same_weights(tmp_path / "False", tmp_path / "True", tolerance)
     assert cached["loss"] == pytest.approx(plain["loss"], abs=tolerance)
-    assert helpers.weights(tmp_path / "True")["1.num_batches_tracked"] == 3 * 8
+    counts = [each for name, each in helpers.weights(tmp_path / "True").items() if name.endswith("tracked")]
+    assert counts[0] == 3 * 8
 
 
 def test_caching_holds_the_activations_of_one_micro_batch(tmp_path):
@@ -269,6 +271,38 @@ def test_a_metric_of_a_whole_batch_does_not_depend_on_the_split(tmp_path):
         for size in (5, 12)
     )
     assert first["spread"] == pytest.approx(second["spread"], rel=1e-5)
+
+
+class Forces(nn.Sequential):
+    """Takes a gradient inside its forward pass."""
+
+    def forward(self, inputs):
+        return torch.func.grad(lambda each: super(Forces, self).forward(each).sum())(inputs)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [torch.jit.script, lambda model: torch.compile(model, backend="eager"), lambda model: Forces(*model)],
+    ids=["scripted", "compiled", "with an inner gradient"],
+)
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_dry_run_takes_any_kind_of_module(prepare, tmp_path):
+    def build():
+        torch.manual_seed(0)
+        return prepare(own.net(outputs=6))
+
+    model, inputs, targets = build(), torch.randn(N, 6), rare(2)
+    keys = {"model": named(build), "loss": named(with_variance), "micro_batch_size": 4}
+    train_once(tmp_path, None, inputs, targets, N, **keys)
+    assert update_error(helpers.weights(tmp_path), model, with_variance(model(inputs), targets)) < 1e-5
+
+
+def test_examples_of_unequal_lengths_train_in_micro_batches_of_one(tmp_path):
+    model, examples = nn.Linear(5, 4), [(torch.randn(n, 5), torch.randint(4, (n,))) for n in range(2, 8)]
+    keys = {"data": named(lambda: (examples, examples)), "loss": named(by_token), "micro_batch_size": 1}
+    train_once(tmp_path, model, torch.zeros(6), torch.zeros(6), 6, **keys)
+    inputs, targets = map(torch.cat, zip(*examples, strict=True))
+    assert update_error(helpers.weights(tmp_path), model, F.cross_entropy(model(inputs), targets)) < 1e-5
 
 
 # A loss's own parameters.

@@ -69,11 +69,13 @@ def covering_cases():
 
 def recipe_of(case):
     state = {} if case["optimizer"] == OUTSIDE else {"state_dtype": case["state"]}
+    # Gradients in 16 bits round with each sum, which Muon magnifies. Two parts have only one way to be added.
+    is_wide = case["weights"] == "float32"
     return {
         "steps": STEPS,
         # The short last batch of an epoch leaves a rank with no examples.
-        "batch_size": [[0, 8], [2, 16]] if case["growing"] else 16,
-        "micro_batch_size": 4,
+        "batch_size": [[0, 8 if is_wide else 12], [2, 16]] if case["growing"] else 16,
+        "micro_batch_size": 4 if is_wide else 8,
         "device": "cpu",
         "log_every": 1,
         "eval_every": "none",

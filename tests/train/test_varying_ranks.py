@@ -10,7 +10,7 @@ from tests.train import helpers, varying
 NET, FSDP = f"{varying.__name__}:Net", {"strategy": "fsdp", "small_blocks": True}
 # Weight decay and momentum show a gradient of zeros where there should be none. The last batch has one example.
 BASE = helpers.table(
-    epochs=2,
+    epochs=1.5,
     data={"name": f"{helpers.OWN}:points", "train": 37},
     micro_batch_size=2,
     optimizer={"name": "sgd", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.1},
@@ -23,6 +23,13 @@ RECIPES = {
     "skips-python": BASE | {"model": {"name": NET, "skips": "python", "width": 8}},
     "contrastive": BASE | CONTRASTIVE,
     "contrastive-one-pass": BASE | CONTRASTIVE | {"micro_batch_size": 4},
+    "contrastive-synced": BASE
+    | CONTRASTIVE
+    | {"model": {"name": f"{helpers.OWN}:net", "batch_norm": True}, "sync_batch_norm": True}
+    | {"data": BASE["data"] | {"train": 38}, "micro_batch_size": None},
+    "contrastive-compiled": BASE
+    | CONTRASTIVE
+    | {"model": f"{helpers.OWN}:net", "compile": True, "max_steps": 2},
     "class-weights": BASE | {"loss": f"{helpers.OWN}:WeightedLoss"},
     "clip": BASE | {"data": f"{varying.__name__}:captions", "model": f"{varying.__name__}:clip"},
 }
@@ -49,7 +56,7 @@ def root(tmp_path_factory):
 @pytest.mark.xdist_group("varying")
 @pytest.mark.parametrize("name", RECIPES)
 def test_three_ranks_equal_one_process(root, name):
-    alone = helpers.run(root / name, RECIPES[name])
+    alone = helpers.run(root / name, RECIPES[name] | {"compile": False})
     for other in [f"{name}-{way}" for way in WAYS] + ["declared"] * (name == "skips-torch"):
         assert helpers.seen_by_rank(root, other, 0)["error"] is None
         helpers.assert_same_weights(root / name, root / other, tolerance=2e-5)

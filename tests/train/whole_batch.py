@@ -26,7 +26,7 @@ def examples_of(inputs, targets, n):
     return [map_leaves(lambda leaf, row=row: leaf[row], (inputs, targets)) for row in range(n)]
 
 
-def train_once(out, model, inputs, targets, n, **keys):
+def train_once(out, model, inputs, targets, n, /, **keys):
     """One update of plain SGD on a copy of `model`, whose batch has these `n` examples in this order."""
     examples = examples_of(inputs, targets, n)
     shuffled = [examples[place] for place in epoch_order(0, 0, n).argsort()]

@@ -1,6 +1,7 @@
 """From a recipe's model to a task on the ranks' devices: build, dry-run, load, shard or replicate, and compile."""
 
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from longstride.train.models import build_model
 from longstride.train.objective import measures
 from longstride.train.objective.dry_run import Findings, dry_run
 from longstride.train.objective.task import Task
+from longstride.train.objective.watching import without_activations
 from longstride.train.recipe.keys import Recipe
 
 # Each size of micro-batch is compiled apart, and a sweep takes many runs in one process.
@@ -61,7 +63,10 @@ def assemble(
         return model
 
     def check(device: torch.device) -> Findings:
-        findings = dry_run(recipe, task, data, sample, device, is_split)
+        # The blocks do not yet recompute their activations, and a model may have compiled parts of its own.
+        sparing = without_activations() if recipe.activation_checkpointing else nullcontext()
+        with sparing, torch.compiler.set_stance("force_eager"):
+            findings = dry_run(recipe, task, data, sample, device, is_split)
         if data.vocab_size is not None:
             with warnings.catch_warnings(action=None if cluster.is_main else "ignore"):
                 check_suits_text(recipe, task.model, sample.inputs.to(device), data, resuming)

@@ -21,7 +21,7 @@ def compute_gradients(run: Run, batches: Iterator[MicroBatch], step: int) -> Non
     """Take this rank's micro-batches of update `step` from `batches`."""
     if run.task.is_coupled and run.is_split:
         _through_whole_batch(run, list(_of_one_update(batches)), step)
-        run.reducer.finish_update()
+        _finish(run)
         return
 
     for batch in _of_one_update(batches):
@@ -30,10 +30,26 @@ def compute_gradients(run: Run, batches: Iterator[MicroBatch], step: int) -> Non
         run.replayer.run_pass(partial(_accumulate, run), batch)
         if not batch.piece.last:
             run.cluster.keep_pace()
-    run.reducer.finish_update()
+    _finish(run)
     if isinstance(weighing := run.task.objective.weighing(), OverTargets):
         # Only now is it known how many targets the batch has counted.
         factor = run.tally.correct_weight(assumed=batch.piece.batch_size * weighing.usual_weight)
+        _torch.scale_all(_torch.local_shards(run.updater.gradients()), factor)
+
+
+def _ranks_factor(run: Run) -> int:
+    """DDP and FSDP2 divide by the number of ranks, so the loss is multiplied by that number.
+
+    In float16 that would make overflows, and so the updates that are skipped, depend on the number of ranks. There
+    the gradients are multiplied afterwards.
+    """
+    return 1 if run.scaler.is_enabled() else run.cluster.world_size
+
+
+def _finish(run: Run) -> None:
+    run.reducer.finish_update()
+    if _ranks_factor(run) != run.cluster.world_size:
+        factor = torch.full((), float(run.cluster.world_size), device=run.cluster.device)
         _torch.scale_all(_torch.local_shards(run.updater.gradients()), factor)
 
 
@@ -57,8 +73,7 @@ def _accumulate(run: Run, batch: MicroBatch) -> None:
         # A padding batch only keeps its rank in step with the others, and weighs nothing.
         loss = total / (piece.batch_size * weighing.usual_weight) if piece.examples else total * 0
         with run.noise.measure(piece.examples, last=piece.last) if run.noise else nullcontext():
-            # DDP and FSDP2 divide by the number of ranks, which is undone here.
-            run.reducer.backward(piece, [run.scaler.scale(loss * run.cluster.world_size)])
+            run.reducer.backward(piece, [run.scaler.scale(loss * _ranks_factor(run))])
     if piece.examples:
         run.tally.add(loss)
         if isinstance(weighing, OverTargets):
@@ -123,7 +138,8 @@ def _loss_gradients(run: Run, parts: Sequence[Part], piece: Piece, step: int) ->
     given = values if cut.modules else map_tensors(Tensor.clone, values)
     total, weight = task.training_loss(cut.resume(task, given, inputs, targets), targets)
     loss = total / (weight + (weight == 0))
-    run.scaler.scale(loss).backward()
+    # Every rank adds this gradient, and only one rank adds a micro-batch's. `_backward` makes up for that.
+    run.scaler.scale(loss * (_ranks_factor(run) / run.cluster.world_size)).backward()
     run.tally.add(loss / run.cluster.world_size)
     return [getattr(leaf, "grad", None) for leaf in leaves_of(values)]
 

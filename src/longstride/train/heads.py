@@ -21,6 +21,8 @@ def observe_output_layers(model: nn.Module, forward: Callable[[], object]) -> No
     The marks decide the kind "output" of `ls.param_groups` and `ls.muon_groups`. A layer that did not run, or that
     needs no gradient, gets no mark. Nor does a layer in a block, unless the blocks are heads side by side.
     """
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        return  # TorchScript takes no hooks, so the heads are inferred from the model's structure.
     structure = Structure(model)
     results: dict[Node, nn.Module] = {}
     inputs: list[Node | None] = []

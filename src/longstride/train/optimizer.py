@@ -122,7 +122,25 @@ def _build_outside(
         raise TrainingError(
             f"{table.name} needs a closure to compute the loss again, which the trainer has not."
         )
+    _keep_dtypes_on_load(optimizer)
     return optimizer
+
+
+def _keep_dtypes_on_load(optimizer: torch.optim.Optimizer) -> None:
+    """torch casts a loaded state to its parameter's dtype, which would round the float32 state of 16-bit weights."""
+    loading: list[dict[str, Any]] = []
+
+    def put_back(_: Any) -> None:
+        saved = loading.pop()
+        for group, live in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+            for key, param in zip(group["params"], live["params"], strict=True):
+                for name, value in saved["state"].get(key, {}).items():
+                    loaded = optimizer.state[param].get(name)
+                    if isinstance(value, torch.Tensor) and loaded is not None and loaded.dtype != value.dtype:
+                        optimizer.state[param][name] = value.to(loaded.device)
+
+    optimizer.register_load_state_dict_pre_hook(lambda _, saved: loading.append(saved))
+    optimizer.register_load_state_dict_post_hook(put_back)
 
 
 def _with_own_rates(

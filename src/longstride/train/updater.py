@@ -76,10 +76,11 @@ class Updater:
         """
         gradients = sorted(self.gradients(), key=lambda each: not isinstance(each, DTensor))
         mesh = next(param.device_mesh for param in self._params() if isinstance(param, DTensor))
-        holders = [
-            SimpleNamespace(grad=each if isinstance(each, DTensor) else DTensor.from_local(each, mesh))
-            for each in gradients
-        ]
+        holders = []
+        for gradient in gradients:
+            shown = gradient if isinstance(gradient, DTensor) else DTensor.from_local(gradient, mesh)
+            holders.append(holder := shown.detach())
+            holder.grad = shown
         return SimpleNamespace(param_groups=[{"params": holders}], step=self._optimizer.step)
 
     def applied_updates(self, steps: int) -> int:
@@ -94,12 +95,13 @@ class Updater:
         return self._grad_norm().item() / self._scaler.get_scale()
 
     def _grad_norm(self) -> Tensor:
-        """Under FSDP2, scalars and the loss's parameters are whole, and torch takes no norm of both kinds."""
+        """Under FSDP2, scalars and the loss's parameters are whole, and count once."""
         gradients = self.gradients()
-        norm = torch.nn.utils.get_total_norm([each for each in gradients if not isinstance(each, DTensor)])
+        norm = _norm([each for each in gradients if not isinstance(each, DTensor)])
         if sharded := [each for each in gradients if isinstance(each, DTensor)]:
-            of_shards: Any = torch.nn.utils.get_total_norm(sharded)
-            norm = (of_shards.full_tensor().square() + norm.square()).sqrt()
+            square = _norm(_torch.local_shards(sharded)).square()
+            torch.distributed.all_reduce(square, group=sharded[0].device_mesh.get_group())
+            norm = (square + norm.square()).sqrt()
         return norm
 
     def trust_ratios(self) -> dict[str, float]:
@@ -136,6 +138,16 @@ class Updater:
 
     def _params(self) -> list[Tensor]:
         return [param for group in self._optimizer.param_groups for param in group["params"]]
+
+
+def _norm(tensors: list[Tensor]) -> Tensor:
+    """torch would round the norm of a 16-bit tensor to 16 bits."""
+    return torch.nn.utils.get_total_norm(
+        [
+            torch.linalg.vector_norm(each, dtype=torch.float32) if each.itemsize == 2 else each
+            for each in tensors
+        ]
+    )
 
 
 def _scheduler_of(option: str, optimizer: Any, recipe: Recipe, timeline: Timeline) -> ls.Scheduler:

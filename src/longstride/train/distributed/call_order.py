@@ -3,9 +3,9 @@
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
+from longstride import _torch
 from longstride.train.blocks import IS_SAME_ON_ALL_RANKS
 from longstride.train.errors import TrainingError
 
@@ -29,11 +29,11 @@ class CallOrder:
             if module in blocks:
                 module.register_forward_pre_hook(partial(self._call, name), prepend=True)
 
-    @torch.compiler.disable
+    @_torch.opaque
     def _start(self, model: nn.Module, _: Any) -> None:
         self._calls, self._is_training = None if IS_SAME_ON_ALL_RANKS.get() else [], model.training
 
-    @torch.compiler.disable
+    @_torch.opaque
     def _call(self, name: str, *_: Any) -> None:
         if self._calls is not None:  # Otherwise the backward pass is computing the block's activations again.
             self._calls.append(name)
@@ -41,7 +41,7 @@ class CallOrder:
             if expected[len(self._calls) - 1 : len(self._calls)] != [name]:
                 raise _refusal(f"{name} out of turn")
 
-    @torch.compiler.disable
+    @_torch.opaque
     def _end(self, *_: Any) -> None:
         calls, self._calls = self._calls, None
         if calls is not None and (

@@ -18,6 +18,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from longstride import _torch
 from longstride.train.data.batches import Piece
 from longstride.train.distributed.cluster import Cluster
 from longstride.train.distributed.parallel import is_large
@@ -124,7 +125,7 @@ class Reducer:
                 unit.register_forward_pre_hook(partial(self._find_gathered, sharded, gathered))
                 unit.register_forward_hook(partial(_fill_before_backward, gathered))
 
-    @torch.compiler.disable
+    @_torch.opaque
     def _find_gathered(
         self, sharded: dict[str, int], gathered: list[Tensor], unit: nn.Module, _: Any
     ) -> None:
@@ -138,7 +139,7 @@ class Reducer:
                 self._watch(param, number)
 
 
-@torch.compiler.disable
+@_torch.opaque
 def _fill_before_backward(params: list[Tensor], unit: nn.Module, inputs: Any, output: Any) -> None:
     def fill(_: Tensor) -> None:
         for param in params:

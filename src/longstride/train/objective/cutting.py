@@ -17,7 +17,7 @@ from longstride.train.objective.cut import Cut
 from longstride.train.objective.layout import Layout, Part
 from longstride.train.objective.task import Task
 from longstride.train.objective.trees import leaves_of, map_tensors, tensors_of
-from longstride.train.objective.watching import graph_only, reached_from
+from longstride.train.objective.watching import reached_from
 
 
 def cut_at_output(task: Task, inputs: Any, targets: Any) -> tuple[Cut | None, bool]:
@@ -119,7 +119,7 @@ def _with_needs(task: Task, cut: Cut, inputs: Any, targets: Any) -> Cut:
     for training, layout in enumerate(cut.layouts):
         whole = layout.join(_parts(task, cut, inputs, targets, bool(training)), EXAMPLES, ALONE)
         candidates = {each.requires_grad_() for each in tensors_of(whole[:2]) if each.is_floating_point()}
-        with graph_only():
+        with torch.enable_grad():
             prediction = cut.resume(task, *whole)
             logits = prediction.outputs if isinstance(prediction.outputs, Tensor) else None
             unneeded = candidates - reached_from([task.training_loss(prediction, whole[2]).sum, logits])

@@ -26,7 +26,7 @@ from longstride.train.objective.model_call import Prediction
 from longstride.train.objective.own_loss import find_own_loss
 from longstride.train.objective.task import Task
 from longstride.train.objective.trees import leaves_of, map_tensors, tensors_of
-from longstride.train.objective.watching import Watch, graph_only, reached_from
+from longstride.train.objective.watching import Watch, reached_from
 from longstride.train.objective.weighing import OverExamples, OverTargets, Weighing, are_whole_numbers
 from longstride.train.recipe.keys import Recipe
 
@@ -72,8 +72,7 @@ def dry_run(
     with keeping_buffers(task):
         with _explaining(cannot_take_data):
             objective.call, model_shifts = find_own_loss(task.train(), *fresh())
-            with graph_only():
-                observe_output_layers(task.model, lambda: task.predict(*fresh()))
+            observe_output_layers(task.model, lambda: task.predict(*fresh()))
             task.eval().predict(*fresh())
             # Python's and NumPy's generators only: on a CPU, dropout draws from torch's.
             generators = host.generator_states()[1:]
@@ -175,7 +174,7 @@ def _try_measures(recipe: Recipe, task: Task, prediction: Prediction, targets: A
         described = f"loss {recipe.loss.name}" if name == "loss" else f"metric {name}"
         if name == "loss" and objective.call.uses_own_loss:
             continue
-        with _explaining(f"The {described} cannot take the model's outputs"), graph_only():
+        with _explaining(f"The {described} cannot take the model's outputs"), torch.enable_grad():
             values = task.values_of(measure, prediction.outputs, given := task.targets_for(name, targets))
             objective.weighing(name).pair(values.float(), given)
         if name != "loss" and not values.ndim:

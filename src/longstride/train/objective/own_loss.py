@@ -14,7 +14,7 @@ from longstride.train.objective.measures import is_plain_cross_entropy
 from longstride.train.objective.model_call import ModelCall, shifted
 from longstride.train.objective.task import Task
 from longstride.train.objective.trees import fields_of
-from longstride.train.objective.watching import Watch, graph_of, graph_only, reached_from
+from longstride.train.objective.watching import Watch, graph_of, reached_from
 
 
 class OwnLoss(NamedTuple):
@@ -33,7 +33,7 @@ def find_own_loss(task: Task, inputs: Any, targets: Any) -> OwnLoss:
     model, is_default = task.model, is_plain_cross_entropy(task.objective.measures["loss"])
     offer = ModelCall(_what_it_takes(model, inputs, targets))
     call = offer if offer.passes in ("labels", "keywords") and _decodes_labels(model, inputs) else ModelCall()
-    with graph_only(), task.autocast():
+    with torch.enable_grad(), task.autocast():
         output = bare = call.run(model, inputs, targets)
         watch = Watch(targets)
         if offer.passes is not None and (is_default or _scalars(bare)):
@@ -57,14 +57,21 @@ def find_own_loss(task: Task, inputs: Any, targets: Any) -> OwnLoss:
     return OwnLoss(call, shifts if is_default else None)
 
 
+def _keywords_of(model: nn.Module) -> set[str]:
+    """A wrapper around one module, as from peft or `torch.compile`, is taken to pass its keyword arguments on."""
+    if isinstance(model, torch.jit.ScriptModule):
+        return set()
+    parameters, children = inspect.signature(model.forward).parameters, list(model.children())
+    passes_on = len(children) == 1 and any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return set(parameters) | (_keywords_of(children[0]) if passes_on else set())
+
+
 def _what_it_takes(model: nn.Module, inputs: Any, targets: Any) -> Any:
-    parameters = dict(inspect.signature(model.forward).parameters)
-    if hasattr(model, "get_base_model"):  # peft passes its keyword arguments on.
-        parameters |= inspect.signature(model.get_base_model().forward).parameters  # type: ignore[operator]
+    parameters = _keywords_of(model)
     if "return_loss" in parameters:
         return "return_loss"
     if isinstance(targets, dict):
-        return "keywords" if targets.keys() <= parameters.keys() else None
+        return "keywords" if targets.keys() <= parameters else None
     if "labels" not in parameters or not isinstance(targets, Tensor):
         return None
     given = inputs.get("labels", targets) if isinstance(inputs, dict) else targets

@@ -1,7 +1,6 @@
 """Observing what a piece of torch code does, where its result on a few examples could hide that."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -123,15 +122,6 @@ def reached_from(tree: Any) -> set[Tensor]:
     return {node.variable for node in graph_of(tree) if hasattr(node, "variable")}
 
 
-@contextmanager
-def graph_only() -> Iterator[None]:
-    """Let autograd record what depends on what, without the memory for the activations."""
-    with (
-        torch.enable_grad(),
-        saved_tensors_hooks(lambda each: each.detach() if each.numel() == 1 else None, _same),
-    ):
-        yield
-
-
-def _same(value: Any) -> Any:
-    return value
+def without_activations() -> AbstractContextManager[Any]:
+    """Let autograd record what depends on what, and keep no tensor for a backward pass but single numbers."""
+    return saved_tensors_hooks(lambda each: each.detach() if each.numel() == 1 else None, lambda kept: kept)
