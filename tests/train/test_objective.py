@@ -406,3 +406,30 @@ def test_only_a_frozen_part_stays_in_evaluation_mode(part, whole_in_eval, traini
     train_once(tmp_path, model, torch.randn(N, 5), rare(1), N, steps=2)
     assert seen[-1] == training  # An evaluation has come before that update.
     assert helpers.weights(tmp_path)["0.1.num_batches_tracked"] == 2 * training[0]
+
+
+@pytest.mark.parametrize("owner", ["model", "loss"])
+def test_a_teacher_that_runs_without_gradients_stays_in_evaluation_mode(owner, tmp_path):
+    seen = []
+
+    class Taught(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.student, self.teacher = normed().eval(), normed().eval()
+
+        def forward(self, inputs, targets=None):
+            if torch.is_grad_enabled():
+                seen.append((self.student[1].training, self.teacher[1].training))
+            with torch.no_grad():
+                taught = self.teacher(inputs)
+            return (self.student(inputs) - taught).square()
+
+    model, keys = (Taught(), {}) if owner == "model" else (nn.Linear(5, 5), {"loss": named(Taught)})
+    train_once(tmp_path, model, torch.randn(N, 5), rare(1), N, **keys)
+    assert seen[-1] == (owner == "model", False)
+
+
+def test_a_coupled_loss_may_be_all_that_is_trained(tmp_path):
+    model, loss, inputs = nn.Linear(5, 3).requires_grad_(False), own.Tempered(), torch.randn(N, 5)
+    train_once(tmp_path, model, inputs, rare(1), N, micro_batch_size=4, loss=named(loss), coupled_loss=True)
+    assert update_error(torch.load(tmp_path / "loss.pt"), loss, loss(model(inputs), rare(1)).mean()) < 1e-5

@@ -52,6 +52,16 @@ def test_labels_that_equal_the_inputs_are_shifted_for_any_causal_model(tmp_path)
         assert result["perplexity"] > 1
 
 
+def test_labels_are_shifted_for_a_causal_model_with_a_silent_head_and_classes_second(tmp_path):
+    class ClassesSecond(torch.nn.Sequential):
+        def forward(self, tokens):
+            return super().forward(tokens).transpose(1, 2)
+
+    model, tokens = ClassesSecond(gpt(11, 1, 8, 2, zero_init=True)), torch.randint(11, (N, 6))
+    train_once(tmp_path, model, tokens, tokens, N, micro_batch_size=3, loss="torch.nn:CrossEntropyLoss")
+    assert update_error(helpers.weights(tmp_path), model, next_token_loss(model(tokens).mT, tokens)) < 1e-4
+
+
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_a_routers_loss_is_added_to_targets_that_are_shifted_already(smoothing, tmp_path):
     model, tokens = MODELS["mixtral"].build(), torch.randint(2, 30, (N, 9))

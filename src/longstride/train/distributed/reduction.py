@@ -66,7 +66,8 @@ class Reducer:
         self, piece: Piece, tensors: Sequence[Tensor], gradients: Sequence[Tensor] | None = None
     ) -> None:
         self._counts = piece.examples > 0
-        torch.autograd.backward(tensors, gradients)
+        if tensors:  # There are none where a coupled loss's own parameters are all that is trained.
+            torch.autograd.backward(tensors, gradients)
         if piece.last and self._cluster.world_size > 1:
             self._counts = False
             numbers = range(len(self._params))

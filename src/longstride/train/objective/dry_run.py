@@ -72,7 +72,8 @@ def dry_run(
     with keeping_buffers(task):
         with _explaining(cannot_take_data):
             objective.call, model_shifts = find_own_loss(task.train(), *fresh())
-            observe_output_layers(task.model, lambda: task.predict(*fresh()))
+            task.freeze_teachers(*fresh())
+            observe_output_layers(task.model, lambda: task.train().predict(*fresh()))
             task.eval().predict(*fresh())
             # Python's and NumPy's generators only: on a CPU, dropout draws from torch's.
             generators = host.generator_states()[1:]

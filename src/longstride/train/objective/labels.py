@@ -4,13 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from longstride.train.data.text import IGNORED
 from longstride.train.errors import TrainingError
 from longstride.train.gpt import GPT
+from longstride.train.language import observe_context
+from longstride.train.objective.coupling import rows_of
 from longstride.train.objective.measures import Measure, is_built_in
 from longstride.train.objective.task import Task
+from longstride.train.objective.trees import map_tensors
 from longstride.train.objective.weighing import OverTargets, are_whole_numbers
 
 # The share of the counted targets that must match. A few may differ, as where padding became an end token.
@@ -35,7 +38,7 @@ def align_labels(task: Task, inputs: Any, targets: Any, model_shifts: bool | Non
     are_next = are_next or following > max(same, _MOSTLY)
     # Targets that are neither the inputs nor the next ones mean what they mean to the model's own loss.
     must_shift = not are_next and bool(
-        model_shifts or (same > max(following, _MOSTLY) and _is_causal(task, inputs, tokens, targets))
+        model_shifts or (same > max(following, _MOSTLY) and _is_causal(task, inputs, tokens))
     )
 
     if objective.call.uses_own_loss and (are_next or must_shift):
@@ -46,6 +49,7 @@ def align_labels(task: Task, inputs: Any, targets: Any, model_shifts: bool | Non
             )
         objective.call = replace(objective.call, label_shift=must_shift - (model_shifts is not False))
     if must_shift:
+        inputs, targets = rows_of((inputs, targets), slice(2))  # Logits are large.
         outputs = task.predict(inputs, targets).outputs
         for name, measure in objective.measures.items():
             if is_built_in(measure) or not _shifts_by_itself(measure, outputs, targets):
@@ -60,35 +64,37 @@ def _matches(tokens: Tensor, targets: Tensor) -> float:
     return int(((tokens == targets) & counted).sum()) / max(1, int(counted.sum()))
 
 
-def _is_causal(task: Task, inputs: Any, tokens: Tensor, targets: Tensor) -> bool:
-    """Whether earlier tokens change later outputs, and later tokens leave earlier outputs alone."""
-    if isinstance(task.model, GPT):  # With `zero_init` its outputs show nothing.
+class _OnTokens(nn.Module):
+    """A model that is given one example's other inputs beside the tokens, with no position masked."""
+
+    def __init__(self, task: Task, inputs: Any) -> None:
+        super().__init__()
+        self.task, self._others = task, rows_of(inputs, slice(1)) if isinstance(inputs, dict) else None
+        if self._others is not None and getattr(self._others.get("attention_mask"), "ndim", 0) == 2:
+            self._others["attention_mask"].fill_(1)
+
+    def forward(self, tokens: Tensor) -> Any:
+        return self.task.call_model(
+            tokens if self._others is None else self._others | {"input_ids": tokens}, tokens
+        )
+
+
+def _is_causal(task: Task, inputs: Any, tokens: Tensor) -> bool:
+    if isinstance(task.model, GPT):  # In shards and with `zero_init`, its outputs would show nothing.
         return True
-
-    def outputs_for(others: Tensor) -> Any:
-        return task.predict(
-            inputs | {"input_ids": others} if isinstance(inputs, dict) else others, targets
-        ).outputs
-
-    outputs = outputs_for(tokens)
-    if not isinstance(outputs, Tensor) or outputs.shape[:-1] != tokens.shape:
-        return False
-    # Padding may fill most of a sequence, so the first token is set against all the others.
-    first, rest = slice(None, 1), slice(1, None)
-    influences = []
-    for changed, watched in ((first, rest), (rest, first)):
-        others = tokens.clone()
-        others[:, changed] = torch.where(tokens == tokens.max(), tokens.min(), tokens.max())[:, changed]
-        influences.append((outputs_for(others) - outputs)[:, watched].abs().max().item())
-    return influences[1] < 0.02 * influences[0]
+    return observe_context(_OnTokens(task, inputs), tokens[:1], int(tokens.max()) + 1) == "earlier"
 
 
 def _shifts_by_itself(measure: Measure, outputs: Any, targets: Tensor) -> bool:
     """A loss or metric that shifts the targets does not notice when each sequence's first target is wrong."""
-    if not isinstance(outputs, Tensor) or outputs.shape[:-1] != targets.shape:
-        return True
-    right, wrong = targets[:1].clone(), targets[:1].clone()
+    right, wrong = targets.clone(), targets.clone()
     right[:, 0], wrong[:, 0] = 0, 1
-    perfect = torch.zeros_like(outputs[:1]).scatter(-1, right.long().clamp(min=0).unsqueeze(-1), 5.0)
-    first, second = (torch.as_tensor(measure(perfect, each)).double().nan_to_num() for each in (right, wrong))
+    if isinstance(outputs, Tensor) and outputs.shape[:-1] == targets.shape:
+        # An accuracy notices only if the outputs are right.
+        outputs = torch.zeros_like(outputs).scatter_(-1, right.long().clamp(min=0).unsqueeze(-1), 5.0)
+    else:
+        outputs = map_tensors(
+            lambda each: torch.rand_like(each) if each.is_floating_point() else each, outputs
+        )
+    first, second = (torch.as_tensor(measure(outputs, each)).double().nan_to_num() for each in (right, wrong))
     return torch.equal(first, second)

@@ -1,10 +1,18 @@
 """Putting a model into the state in which it trains."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
+from functools import partial
 
+import torch
 from torch import nn
 
 _HAD_CACHE = "_had_cache_before_training"
+
+
+def in_evaluation_mode(module: nn.Module, prefix: str) -> list[str]:
+    return [name for name, each in module.named_modules(prefix=prefix) if not each.training]
 
 
 def frozen_parts(model: nn.Module) -> list[str]:
@@ -26,13 +34,32 @@ def frozen_parts(model: nn.Module) -> list[str]:
             if has_adapters and not (picks_out or is_layer):
                 is_frozen = False
             if not child.training and (is_frozen or (is_layer and picks_out)):
-                yield from (
-                    path for path, each in child.named_modules(prefix=prefix + name) if not each.training
-                )
+                yield from in_evaluation_mode(child, prefix + name)
             else:
                 yield from search(child, f"{prefix}{name}.")
 
     return list(search(model, ""))
+
+
+def teachers(
+    model: nn.Module, arrived_in_evaluation: Collection[str], forward: Callable[[], object]
+) -> list[str]:
+    """The names of the modules in parts that were put in evaluation mode, and that run only without gradients.
+
+    Such a part is frozen in effect, whatever its weights' `requires_grad` says. `forward` runs the model.
+    """
+    modes: dict[str, set[bool]] = defaultdict(set)
+    with ExitStack() as hooks, torch.enable_grad():
+        for name in arrived_in_evaluation:
+            part = model.get_submodule(name)
+            if name.rpartition(".")[0] not in arrived_in_evaluation and not isinstance(
+                part, torch.jit.ScriptModule
+            ):
+                note = partial(lambda name, *_: modes[name].add(torch.is_grad_enabled()), name)
+                hooks.enter_context(part.register_forward_pre_hook(note))
+        forward()
+    parts = tuple(f"{name}." for name, seen in modes.items() if seen == {False})
+    return [name for name in arrived_in_evaluation if f"{name}.".startswith(parts)]
 
 
 def _is_trained(module: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -54,7 +55,10 @@ class Task(nn.Module):
         super().__init__()
         self.model, self.loss_module, self.objective = model, module_of(loss), Objective({"loss": loss})
         self._device_type, self.dtype = device.type, getattr(torch, precision)
-        self._frozen_parts = modes.frozen_parts(nn.ModuleDict(dict(self.named_children())))
+        self._arrived_in_evaluation = set(modes.in_evaluation_mode(model, "model"))
+        self._frozen_parts = modes.frozen_parts(nn.ModuleDict({"model": model}))
+        if self.loss_module is not None:  # A loss is never pretrained as a whole, so its modes are meant.
+            self._frozen_parts += modes.in_evaluation_mode(self.loss_module, "loss_module")
         modes.turn_off_caches(model)
 
     @property
@@ -71,6 +75,11 @@ class Task(nn.Module):
         for name in self._frozen_parts:
             self.get_submodule(name).training = False
         return self
+
+    def freeze_teachers(self, inputs: Any, targets: Any) -> None:
+        if self._arrived_in_evaluation:
+            forward = partial(self.train().predict, inputs, targets)
+            self._frozen_parts += modes.teachers(self, self._arrived_in_evaluation, forward)
 
     def move_objective_to(self, device: torch.device) -> None:
         """Move the losses and metrics that are modules, since they may hold tensors such as class weights."""

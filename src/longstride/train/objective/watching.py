@@ -53,7 +53,12 @@ class Watch(TorchFunctionMode):
         result = function(*args, **(kwargs := kwargs or {}))
         name = getattr(function, "__name__", "")
         reads = name in _READS or (name == "where" and len(args) + len(kwargs) == 1)
-        self.reads_values |= reads
+        masks = (
+            [each for each in tensors_of(args[1:2]) if each.dtype == torch.bool]
+            if name == "__getitem__"
+            else []
+        )
+        self.reads_values |= reads or bool(masks)
         self.communicates |= str(getattr(function, "__module__", "")).startswith("torch.distributed")
         if not self._is_followed((args, kwargs)):
             return result
@@ -67,9 +72,8 @@ class Watch(TorchFunctionMode):
         elif name == "__getitem__" and self._is_followed(args[1]):
             self._has_looked_up |= not self._is_followed(args[0])
             # A mean of what a mask has selected is divided by the mask's count.
-            for mask in tensors_of(args[1]):
-                if mask.dtype == torch.bool:
-                    self._note_divisor(mask.sum(), is_followed=True)
+            for mask in masks:
+                self._note_divisor(mask.sum(), is_followed=True)
         # A tensor with two dimensions of the batch's size, made from tensors with one, compares examples.
         if any(map(self._has_pairs, tensors_of(result))):
             self.may_couple |= not any(map(self._has_pairs, tensors_of((args, kwargs))))
