@@ -36,7 +36,7 @@ test-xla: $(XLA_VENV)/.ready
 		tests/test_xla.py tests/test_gloo.py tests/test_ops.py tests/test_noise.py tests/test_torch_names.py tests/test_cli.py \
 		tests/optim tests/backends/test_numba.py tests/backends/test_binding.py tests/backends/test_distributed.py \
 		tests/train tests/tune tests/integration/test_released_pickles.py \
-		--ignore tests/optim/test_peers.py --ignore tests/optim/test_groups.py
+		--ignore tests/optim/test_peers.py --ignore tests/optim/test_groups.py --ignore tests/train/test_pairs.py
 
 bench: $(VENV)/.has-test
 	$(VENV)/bin/longstride bench

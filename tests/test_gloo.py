@@ -73,11 +73,10 @@ assert held_at_fork == [0], held_at_fork
 AT_FREEING = """
 import sys, time, torch, torch.distributed as dist
 from longstride.train.distributed import parallel
-from longstride.train.recipe import file as recipe_file
 
 rank, folder = int(sys.argv[1]), sys.argv[2]
 dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-model = parallel.replicate(torch.nn.Linear(2, 2), recipe_file.load_recipe("digits"))
+model = parallel.replicate(torch.nn.Linear(2, 2))
 model(torch.ones(2)).sum().backward()
 time.sleep(1 - rank)
 dist.all_reduce(torch.ones(8), async_op=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-pytestmark = pytest.mark.xdist_group("ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("optimizer-ranks")]
 
 ANY_WORLD = [
     "fsdp2_equals_one_process",

@@ -6,8 +6,6 @@ import shlex
 import pytest
 import torch
 
-from longstride.train import main
-from longstride.train.recipe.file import load_recipe
 from tests.train.helpers import assert_same_weights, contents, logged, random_table, result, write_recipe
 
 
@@ -82,9 +80,4 @@ def test_what_cannot_be_continued_is_refused_and_other_data_is_pointed_out(train
     assert "has no checkpoints" in train("new", origin=".", status=1)
     assert "the old one's folder" in train("stem", origin="stem/checkpoints/best.pt", status=1)
     assert not (tmp_path / "new").exists()
-    with pytest.warns(UserWarning, match="was trained on other data"):
-        main.train(
-            load_recipe("mine.toml", ["steps=17", "data.train=60"]),
-            tmp_path / "new",
-            origin=tmp_path / "stem",
-        )
+    assert "was trained on other data" in train("new", "steps=17", "data.train=60", origin="stem")

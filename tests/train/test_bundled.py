@@ -140,8 +140,11 @@ def test_a_misspelt_transformers_option_does_not_build_the_default_model(tmp_pat
 
 def test_a_causal_model_is_not_trained_on_the_masked_objective(tmp_path):
     model = 'model={name="transformers.GPT2LMHeadModel", n_layer=1, n_head=1, n_embd=8}'
+    data = f"data.path={files.text(tmp_path)}"
+    with pytest.raises(TrainingError, match=r"mask_rate has no effect.*the model's own"):
+        run(tmp_path / "out", "bert-lamb", data, model)
     with pytest.raises(TrainingError, match="GPT2LMHeadModel is a causal model"):
-        run(tmp_path / "out", "bert-lamb", f"data.path={files.text(tmp_path)}", model)
+        run(tmp_path / "out", "bert-lamb", data, model, "data.objective=masked")
     assert not (tmp_path / "out").exists()
 
 

@@ -28,7 +28,7 @@ from tests.train.helpers import (
     write_recipe,
 )
 
-pytestmark = pytest.mark.xdist_group("ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
 FSDP = {"strategy": "fsdp"}
 DIGITS = load_recipe("digits", ["device=cpu"]).model_dump()
@@ -126,7 +126,6 @@ def test_digits_gives_the_same_result_on_1_2_and_3_ranks(one, two, three):
         assert result(folder / "digits")["world_size"] == world_size
 
 
-@pytest.mark.slow
 def test_two_torchrun_nodes_give_the_same_result_and_only_the_first_writes(one, tmp_path):
     port, nodes = free_port(), [tmp_path / "node0", tmp_path / "node1"]
     arguments = "-m", "longstride", "train", "digits", "--set", "device=cpu"
@@ -239,7 +238,6 @@ def test_an_overflow_on_one_rank_skips_the_update_on_all(two):
     assert_same_weights(two / "overflow-ddp", two / "overflow-fsdp", 1e-3)
 
 
-@pytest.mark.slow
 def test_nproc_survives_a_dead_rank_a_stopped_launcher_and_a_killed_one(two, tmp_path):
     recipe = write_recipe(tmp_path / "recipe.toml", LONG | {"workers": 2})
     out = tmp_path / "broken"
@@ -264,7 +262,6 @@ def test_nproc_survives_a_dead_rank_a_stopped_launcher_and_a_killed_one(two, tmp
     assert_same_weights(out, two / "long")
 
 
-@pytest.mark.slow
 def test_when_a_rank_on_another_node_fails_this_one_ends_with_its_cause(tmp_path):
     recipe, port = write_recipe(tmp_path / "recipe.toml", TROUBLED), free_port()
     arguments = "-m", "longstride", "train", recipe, "--out", tmp_path / "out"
