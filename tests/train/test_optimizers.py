@@ -91,3 +91,21 @@ def test_an_optimizer_that_cannot_train_is_refused(tmp_path, optimizer, message)
     with pytest.raises(TrainingError, match=message):
         run(tmp_path / "out", table(optimizer=optimizer | {"lr": 0.1}))
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("overflows", [False, True])
+def test_a_checkpoint_counts_no_step_for_parameters_that_have_had_none(overflows, tmp_path, trouble):
+    """The first update leaves some experts out, or overflows and so leaves out everything."""
+    recipe = table(
+        model={"name": "tests.train.varying:Net", "unused": "at times", "width": 4},
+        loss=f"{OWN}:troubled_loss",
+        optimizer={"name": "torch.optim:NAdam", "lr": 0.01},
+        precision="float16" if overflows else "float32",
+        batch_size=4,
+        epochs=1,
+    )
+    for name, limits in (("unbroken", [None]), ("resumed", [1, None])):
+        trouble("overflow", at=int(overflows))
+        for limit in limits:
+            run(tmp_path / name, recipe | {"max_steps": limit})
+    assert_same_weights(tmp_path / "unbroken", tmp_path / "resumed")

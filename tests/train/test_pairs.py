@@ -142,8 +142,7 @@ def test_two_ranks_equal_one(root, cases):
         error = (
             (trained(one) - trained(root / f"{number}-two")).norm() / (trained(one) - start).norm()
         ).item()
-        print(f"{error:.2e}", list(case.values()))
         is_float32 = {case[key] for key in ("state", "weights", "precision")} == {"float32"}
-        if not error < (1e-4 if is_float32 else 0.05):
+        if not error < (1e-4 if is_float32 else 0.01):
             wrong.append((case, error))
     assert wrong == []

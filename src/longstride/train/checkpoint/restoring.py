@@ -108,7 +108,14 @@ def _load_from_rank_0(run: Run, average: nn.Module | None, state: dict[str, Any]
             # shard a whole state themselves.
             saved = run.cluster.broadcast(saved)
             options = dcp.StateDictOptions(full_state_dict=not is_ours(run.recipe.optimizer), strict=False)
+        stateless = run.cluster.broadcast(
+            {name for name, entry in saved.get("state", {}).items() if not entry}
+        )
         dcp.set_optimizer_state_dict(run.task.trained(), run.optimizer, saved, options=options)
+        # torch has made state by a step with no gradients, which an outside optimizer has counted.
+        for name, param in run.task.trained().named_parameters():
+            if name in stateless:
+                run.optimizer.state.pop(param, None)
 
 
 def _has_other_entries(run: Run, saved: dict[str, Any]) -> bool:

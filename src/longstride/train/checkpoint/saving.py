@@ -20,6 +20,7 @@ from longstride.train.checkpoint.files import Progress
 from longstride.train.checkpoint.loss_state import loss_state
 from longstride.train.distributed import replicas
 from longstride.train.errors import DIVERGED_ADVICE, Diverged, TrainingError
+from longstride.train.optimizer import is_ours
 from longstride.train.run import Run
 from longstride.train.storage import write_tensors, write_text, writing
 
@@ -112,11 +113,21 @@ def _state(run: Run, progress: Progress, gathered: bool) -> dict[str, Any]:
         "model": dcp.get_model_state_dict(run.model, options=options),
         "average": {} if run.average is None else dcp.get_model_state_dict(run.average, options=options),
         "loss": loss_state(run.task.loss_module),
-        "optimizer": dcp.get_optimizer_state_dict(run.task.trained(), run.optimizer, options=options),
+        "optimizer": _optimizer_state(run, options),
         "skipped_outside": run.updater.skipped_outside,
         "scaler": run.scaler.state_dict(),
         "noise": {} if run.noise is None else run.noise.state_dict(),
     }
+
+
+def _optimizer_state(run: Run, options: dcp.StateDictOptions) -> dict[str, Any]:
+    """If every update so far was skipped, torch makes state by a step, which an outside optimizer would count."""
+    is_new = not run.optimizer.state and not is_ours(run.recipe.optimizer)
+    state = dcp.get_optimizer_state_dict(run.task.trained(), run.optimizer, options=options)
+    if not is_new:
+        return state
+    run.optimizer.state.clear()
+    return state and state | {"state": {}}
 
 
 @torch.no_grad()
