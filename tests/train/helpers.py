@@ -22,6 +22,8 @@ from longstride.train.recipe.keys import DataTable
 ROOT = Path(__file__).parents[2]
 FIXTURES = Path(__file__).parent / "fixtures"
 OWN = "tests.train.own"
+# With this, gloo compares each collective across the ranks. In torch 2.9 that check cannot gather a DTensor.
+CHECKED_COLLECTIVES = {"TORCH_DISTRIBUTED_DEBUG": "DETAIL" if torch.__version__ >= "2.14" else "OFF"}
 
 
 def table(**changes):

@@ -108,7 +108,7 @@ def root(tmp_path_factory, cases):
             recipe = recipe_of(case) | {"small_blocks": True}
             resumed = [(f"{number}-resumed", recipe | {"max_steps": limit}) for limit in (BREAK, None)]
             jobs += [(f"{number}-two", recipe), *resumed]
-        helpers.run_on_ranks(2, root, jobs, TORCH_DISTRIBUTED_DEBUG="DETAIL")
+        helpers.run_on_ranks(2, root, jobs, **helpers.CHECKED_COLLECTIVES)
     return root
 
 

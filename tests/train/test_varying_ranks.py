@@ -48,7 +48,7 @@ def root(tmp_path_factory):
     ]
     declared = RECIPES["skips-torch"]["model"] | {"declares": True}
     jobs.append(("declared", RECIPES["skips-torch"] | LARGE | {"model": declared}))
-    helpers.run_on_ranks(3, root, jobs, TORCH_DISTRIBUTED_DEBUG="DETAIL")
+    helpers.run_on_ranks(3, root, jobs, **helpers.CHECKED_COLLECTIVES)
     return root
 
 
