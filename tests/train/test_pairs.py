@@ -143,6 +143,7 @@ def test_two_ranks_equal_one(root, cases):
             (trained(one) - trained(root / f"{number}-two")).norm() / (trained(one) - start).norm()
         ).item()
         is_float32 = {case[key] for key in ("state", "weights", "precision")} == {"float32"}
-        if not error < (1e-4 if is_float32 else 0.01):
+        # An outside optimizer computes in its weights' 16 bits, where torch rounds the tail of a shard differently.
+        if not error < (1e-4 if is_float32 else 0.03):
             wrong.append((case, error))
     assert wrong == []
