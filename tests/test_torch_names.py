@@ -57,7 +57,6 @@ def test_no_other_module_reaches_into_torch():
 
 def test_the_operations_on_lists_are_those_on_each_tensor():
     ones, threes = [torch.ones(2), torch.ones(())], [torch.full((2,), 3.0), torch.tensor(3.0)]
-    assert [each.sum() for each in _torch.add_all(ones, threes)] == [8, 4]
     _torch.lerp_all(ones, threes, 0.25)
     _torch.lerp_all(ones, threes, [torch.tensor(0.5)] * 2)
     _torch.copy_all(threes, ones)

@@ -104,11 +104,6 @@ def scale_all(tensors: list[Tensor], factor: Tensor) -> None:
         torch._foreach_mul_(tensors, factor)
 
 
-def add_all(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
-    """The sum of each pair, in a few launches for all."""
-    return list(torch._foreach_add(tensors, others))
-
-
 def cpu_prefers_bfloat16() -> bool:
     """Whether this processor multiplies bfloat16 matrices over twice as fast as float32 ones.
 

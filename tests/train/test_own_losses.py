@@ -106,6 +106,13 @@ def test_regression_and_tags_get_the_models_own_loss(labels, tmp_path, capsys):
     assert "whole global batches" not in capsys.readouterr().out
 
 
+def test_rows_of_probabilities_get_the_cross_entropy_if_the_model_has_single_labels(tmp_path):
+    model = bert_for_sentences(num_labels=3, problem_type="single_label_classification")
+    tokens, rows = torch.randint(30, (N, 6)), torch.randn(N, 3).softmax(1)
+    train_once(tmp_path, model, tokens, rows, N, micro_batch_size=3)
+    assert update_error(helpers.weights(tmp_path), model, F.cross_entropy(model(tokens).logits, rows)) < 1e-4
+
+
 def test_segmentation_leaves_out_the_pixels_that_the_model_ignores(tmp_path, capsys):
     from transformers import MobileViTConfig, MobileViTForSemanticSegmentation
 

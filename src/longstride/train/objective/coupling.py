@@ -54,9 +54,10 @@ def weighing_of_own_loss(task: Task, inputs: Any, targets: Any, may_ignore: bool
         return call.prediction(output).own_loss, watch  # type: ignore[return-value]
 
     labels = task.objective.call.labels_from(targets)
-    is_rounded = task.dtype != torch.float32 or any(each.itemsize == 2 for each in task.model.parameters())
     may_ignore = may_ignore or bool(task.objective.call.label_shift)
-    return _find_weighing(compute, labels, OverExamples(), may_ignore, 1e-2 if is_rounded else 1e-4)
+    return _find_weighing(
+        compute, labels, OverExamples(), may_ignore, 1e-2 if task.computes_in_16_bits else 1e-4
+    )
 
 
 def weighing_of_loss(

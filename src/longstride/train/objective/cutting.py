@@ -77,10 +77,9 @@ def _are_same(first: Any, second: Any) -> bool:
 
 def _is_close(got: Tensor, wanted: Tensor, task: Task) -> bool:
     """Up to what kernels for different batch sizes round differently."""
-    is_rounded = task.dtype != torch.float32 or any(each.itemsize == 2 for each in task.model.parameters())
     got, wanted = (each.detach().float().nan_to_num(0, 0, 0) for each in (got, wanted))
     return got.shape == wanted.shape and bool(
-        (got - wanted).norm() <= (5e-2 if is_rounded else 5e-3) * wanted.norm()
+        (got - wanted).norm() <= (5e-2 if task.computes_in_16_bits else 5e-3) * wanted.norm()
     )
 
 

@@ -65,6 +65,10 @@ class Task(nn.Module):
     def is_coupled(self) -> bool:
         return self.objective.is_coupled
 
+    @property
+    def computes_in_16_bits(self) -> bool:
+        return self.dtype != torch.float32 or any(each.itemsize == 2 for each in self.model.parameters())
+
     def with_model(self, model: nn.Module) -> "Task":
         other = Task(model, self.objective.measures["loss"], torch.device(self._device_type), "float32")
         other.objective, other.dtype = self.objective, self.dtype
