@@ -94,7 +94,7 @@ def assemble(
                 initialize()
         if may_skip_blocks and cluster.is_main:
             warnings.warn(
-                "Each rank gathers the whole model for a pass, as that may skip blocks.", stacklevel=2
+                "Each rank gathers the whole model for a pass, since the model may skip blocks.", stacklevel=2
             )
         weights = large_models.take_weights(model)
         copies = _spread(task, recipe, cluster, is_sharded, by_blocks=not may_skip_blocks)

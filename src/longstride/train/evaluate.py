@@ -71,7 +71,7 @@ def _score(run: Run, examples: Examples, is_stopping: Callable[[], bool]) -> dic
                 run.cluster.seed(derive_seed("evaluation", run.recipe.seed))
                 add(on_whole, cut.resume(task, *whole), whole[2])
 
-    # Every rank has computed the same on whole batches, which leaves the ratio as it is.
+    # Every rank holds the same sum and weight for whole batches. Adding them over the ranks keeps their ratio.
     totals = run.cluster.sum([float(each[name]) for name in objective.measures for each in (sums, weights)])
     if not all(totals[1::2]):
         raise TrainingError(
@@ -86,7 +86,7 @@ def _score(run: Run, examples: Examples, is_stopping: Callable[[], bool]) -> dic
 
 
 def _pieces(run: Run, count: int) -> Iterator[Piece]:
-    """What couples examples is computed on batches of the recipe's size, in the examples' order."""
+    """A loss or metric that couples examples is computed on batches of the recipe's size, in the examples' order."""
     size = run.recipe.batch_sizes[-1] if run.task.objective.on_whole_batches else count
     # Sharded weights are gathered in each forward pass, so a rank with nothing to score runs a padding batch.
     splitter = replace(run.splitter, empty_fillers=False)

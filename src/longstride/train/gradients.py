@@ -40,8 +40,8 @@ def compute_gradients(run: Run, batches: Iterator[MicroBatch], step: int) -> Non
 def _ranks_factor(run: Run) -> int:
     """DDP and FSDP2 divide by the number of ranks, so the loss is multiplied by that number.
 
-    In float16 that would make overflows, and so the updates that are skipped, depend on the number of ranks. There
-    the gradients are multiplied afterwards.
+    In float16 a larger loss overflows sooner, so the skipped updates would depend on the number of ranks. In float16
+    the gradients are therefore multiplied after the reduction.
     """
     return 1 if run.scaler.is_enabled() else run.cluster.world_size
 
@@ -103,9 +103,8 @@ def _through_whole_batch(run: Run, batches: Sequence[MicroBatch], step: int) -> 
     if len(batches) == 1 and not cut.modules:  # The activations of a rank's only micro-batch can stay.
         with run.reducer.reducing(piece := batches[0].piece):
             values = record(batches[0])
-            _backward(
-                run, layout, values, _loss_gradients(run, [as_part(values, batches[0])], piece, step), piece
-            )
+            gradients = _loss_gradients(run, [as_part(values, batches[0])], piece, step)
+            _backward(run, layout, values, gradients, piece)
         return
 
     parts = []
@@ -138,7 +137,8 @@ def _loss_gradients(run: Run, parts: Sequence[Part], piece: Piece, step: int) ->
     given = values if cut.modules else map_tensors(Tensor.clone, values)
     total, weight = task.training_loss(cut.resume(task, given, inputs, targets), targets)
     loss = total / (weight + (weight == 0))
-    # Every rank adds this gradient, and only one rank adds a micro-batch's. `_backward` makes up for that.
+    # Every rank computes the gradient of the parameters behind the cut, so each rank adds only its share.
+    # Only one rank runs a given micro-batch, so `_backward` multiplies its gradient by the number of ranks again.
     run.scaler.scale(loss * (_ranks_factor(run) / run.cluster.world_size)).backward()
     run.tally.add(loss / run.cluster.world_size)
     return [getattr(leaf, "grad", None) for leaf in leaves_of(values)]
@@ -149,15 +149,14 @@ def _backward(
 ) -> None:
     tensors, shares, part = [], [], Part(None, piece.position, piece.examples)
     for value, gradient, rows in zip(leaves_of(values), gradients, layout.leaves, strict=False):
-        if gradient is not None and value.requires_grad:
-            if not piece.examples:
-                share = torch.zeros_like(value)
-            else:
-                share = (
-                    gradient * (piece.examples / piece.batch_size)
-                    if rows is None
-                    else rows.of_part(gradient, part)
-                )
-            tensors.append(value)
-            shares.append(share * run.cluster.world_size)
+        if gradient is None or not value.requires_grad:
+            continue
+        if not piece.examples:
+            share = torch.zeros_like(value)
+        elif rows is None:
+            share = gradient * (piece.examples / piece.batch_size)
+        else:
+            share = rows.of_part(gradient, part)
+        tensors.append(value)
+        shares.append(share * run.cluster.world_size)
     run.reducer.backward(piece, tensors, shares)

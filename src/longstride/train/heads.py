@@ -1,6 +1,6 @@
 """A model's heads: which layers give its outputs, and which tensors fine-tuning may replace."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import takewhile
 from typing import Any
@@ -13,6 +13,7 @@ from longstride.optim.depth import blocks_in
 from longstride.optim.groups import select
 from longstride.optim.layers import is_embedding, layers_in, owned_by
 from longstride.optim.output_layers import IS_OUTPUT, Structure
+from longstride.train.objective.watching import ancestors
 
 
 def observe_output_layers(model: nn.Module, forward: Callable[[], object]) -> None:
@@ -44,7 +45,7 @@ def observe_output_layers(model: nn.Module, forward: Callable[[], object]) -> No
             hooks.enter_context(layer.module.register_forward_hook(note_result))
         forward()
 
-    read = _ancestors(inputs)
+    read = ancestors(inputs)
     # A layer that runs several times, as a head after each block does, is an output layer if any result is unread.
     ends = {module for node, module in results.items() if node not in read}
     side_by_side = {
@@ -66,16 +67,6 @@ def _multiplies(module: nn.Module) -> bool:
     """Whether a module has matrices outside any layer, as an LSTM or a stack of experts has."""
     has_matrices = any(param.ndim > 1 for _, param in owned_by(module))
     return has_matrices and not is_embedding(module) and not layers_in(module)
-
-
-def _ancestors(nodes: Iterable[Node | None]) -> set[Node]:
-    """The nodes of the autograd graph, and all that they were computed from."""
-    found, waiting = set(), list(nodes)
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in found:
-            found.add(node)
-            waiting.extend(earlier for earlier, _ in node.next_functions)
-    return found
 
 
 def head_of(model: nn.Module) -> set[str]:

@@ -84,7 +84,7 @@ def build_optimizer(
 
 
 def _groups_of_loss(params: Mapping[str, nn.Parameter]) -> list[dict[str, Any]]:
-    """A temperature or a vector gets no weight decay and no trust ratio, as a bias does not."""
+    """Like a bias, a temperature or a vector gets no weight decay and no trust ratio."""
     matrices = [name for name, param in params.items() if param.ndim > 1]
     others = [name for name in params if name not in matrices]
     return [

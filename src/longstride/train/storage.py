@@ -63,14 +63,14 @@ def write_tensors(path: Path, state: Any) -> None:
     write_atomically(path, lambda file: torch.save(state, file))
 
 
-def is_utf8(path: Path | str) -> bool:
+def _is_utf8(path: Path | str) -> bool:
     """Python can open a name with other bytes in it, but the native code of torch and others cannot."""
     return not re.search("[\\ud800-\\udfff]", str(path))
 
 
 def load_lazily(path: Path) -> Any:
     """Open a file of `torch.save` without reading its tensors."""
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=is_utf8(path))
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=_is_utf8(path))
 
 
 def read_tensors(path: Path, advice: str = "") -> Any:

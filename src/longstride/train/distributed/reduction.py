@@ -34,10 +34,10 @@ class Reducer:
         self._fsdp: Any = task.model if isinstance(task.model, FSDPModule) else None
         self._params = [param for param in task.parameters() if param.requires_grad]
         self._reduces_always = self._fsdp is not None and is_large(self._fsdp)
-        # The numbers of the parameters that this pass has reached, that this update has used, and that it has not.
-        self._reached: set[int] = set()
-        self._used: set[int] = set()
-        self._unused: list[int] = []
+        # These hold indices into `_params`.
+        self._reached: set[int] = set()  # By the backward pass under way.
+        self._used: set[int] = set()  # By any of this rank's examples in the update.
+        self._unused: list[int] = []  # Known after the update's last pass.
         self._counts, self._nodes = True, list[Any]()
         self._exchange: Any = None
         if cluster.world_size == 1:
@@ -66,7 +66,7 @@ class Reducer:
         self, piece: Piece, tensors: Sequence[Tensor], gradients: Sequence[Tensor] | None = None
     ) -> None:
         self._counts = piece.examples > 0
-        if tensors:  # There are none where a coupled loss's own parameters are all that is trained.
+        if tensors:  # The list is empty if only a coupled loss's parameters are trained.
             torch.autograd.backward(tensors, gradients)
         if piece.last and self._cluster.world_size > 1:
             self._counts = False
@@ -133,9 +133,8 @@ class Reducer:
         """Empties `sharded`, since FSDP2 gathers into the same parameters every time."""
         while sharded and torch.is_grad_enabled():
             name, number = sharded.popitem()
-            if not isinstance(
-                param := unit.get_parameter(name), DTensor
-            ):  # Otherwise a block inside holds it.
+            param = unit.get_parameter(name)
+            if not isinstance(param, DTensor):  # A parameter that is still sharded belongs to an inner block.
                 gathered.append(param)
                 self._watch(param, number)
 

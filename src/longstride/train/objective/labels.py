@@ -36,7 +36,7 @@ def align_labels(task: Task, inputs: Any, targets: Any, model_shifts: bool | Non
     if are_whole_numbers(tokens) and tokens.shape == targets.shape:
         same, following = _matches(tokens, targets), _matches(tokens[:, 1:], targets[:, :-1])
     are_next = are_next or following > max(same, _MOSTLY)
-    # Targets that are neither the inputs nor the next ones mean what they mean to the model's own loss.
+    # If the targets are neither the inputs nor the next tokens, they are shifted if the model's own loss shifts them.
     must_shift = not are_next and bool(
         model_shifts or (same > max(following, _MOSTLY) and _is_causal(task, inputs, tokens))
     )

@@ -26,7 +26,7 @@ class Objective:
         weighings: What each measure's mean is over. It is over examples for a measure that is left out.
         shifted_for: The measures whose targets are moved one to the left, since the targets equal the inputs.
         is_coupled: Whether the loss is computed on the outputs of a whole global batch.
-        cut: Where those outputs are gathered. A run whose batches have one part can do without.
+        cut: Where the outputs are joined. It may be None if no batch has several parts.
         on_whole_batches: The measures that an evaluation computes on whole global batches.
         has_perplexity: Whether the loss is the plain cross-entropy of tokens.
     """
@@ -57,7 +57,7 @@ class Task(nn.Module):
         self._device_type, self.dtype = device.type, getattr(torch, precision)
         self._arrived_in_evaluation = set(modes.in_evaluation_mode(model, "model"))
         self._frozen_parts = modes.frozen_parts(nn.ModuleDict({"model": model}))
-        if self.loss_module is not None:  # A loss is never pretrained as a whole, so its modes are meant.
+        if self.loss_module is not None:  # The user has chosen the modes of the loss.
             self._frozen_parts += modes.in_evaluation_mode(self.loss_module, "loss_module")
         modes.turn_off_caches(model)
 

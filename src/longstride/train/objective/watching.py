@@ -1,11 +1,12 @@
 """Observing what a piece of torch code does, where its result on a few examples could hide that."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import Node, get_gradient_edge, saved_tensors_hooks
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -30,7 +31,7 @@ class ClassLoss(NamedTuple):
 
 
 class Watch(TorchFunctionMode):
-    """As a context, follows all that is computed from `sources`, which hold so many `examples`.
+    """As a context, follows every tensor that is computed from `sources`. `examples` is the size of their batch.
 
     Attributes:
         class_losses: The calls whose targets came from the sources.
@@ -110,15 +111,19 @@ class Watch(TorchFunctionMode):
         return any(tensor in self._followed for tensor in tensors_of(tree))
 
 
+def ancestors(nodes: Iterable[Node | None]) -> set[Node]:
+    """The given nodes of autograd's graph, and every node from which they were computed."""
+    found, waiting = set(), list(nodes)
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting.extend(earlier for earlier, _ in node.next_functions)
+    return found
+
+
 def graph_of(tree: Any) -> set[Any]:
     """The nodes of autograd's graph that a backward pass from the tensors in `tree` would run."""
-    pending = [get_gradient_edge(each).node for each in tensors_of(tree) if each.requires_grad]
-    seen = set(pending)
-    while pending:
-        following = {each for each, _ in pending.pop().next_functions if each is not None} - seen
-        seen |= following
-        pending += following
-    return seen
+    return ancestors(get_gradient_edge(each).node for each in tensors_of(tree) if each.requires_grad)
 
 
 def reached_from(tree: Any) -> set[Tensor]:
