@@ -118,7 +118,7 @@ def test_the_version_is_shown_without_a_command(longstride):
 
 
 @pytest.mark.minimums
-@pytest.mark.parametrize("name", ["train", "recipes", "schedule", "sweep", "advise", "bench"])
+@pytest.mark.parametrize("name", ["train", "recipes", "schedule", "sweep", "advise", "profile", "bench"])
 def test_each_command_has_its_help(longstride, name):
     assert longstride(name, "--help").startswith(f"Usage: longstride {name} [OPTIONS]")
 

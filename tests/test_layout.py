@@ -18,7 +18,8 @@ LAYERS = [
     ["optim"],
     ["ops"],
     ["train"],
-    ["tune", "bench"],
+    ["tune", "profiling"],
+    ["bench"],
     ["cli"],
 ]
 TRAINER_LAYERS = ["support", "recipe", "data", "model", "distributed", "objective", "update", "output"]
@@ -118,7 +119,10 @@ def files_with_text(pattern):
 
 
 def test_only_the_recipe_and_the_table_of_strategies_know_a_strategys_name():
-    assert files_with_text("ddp|fsdp") == {"train/recipe/keys.py", "train/distributed/strategies/__init__.py"}
+    assert files_with_text("ddp|zero2|fsdp") == {
+        "train/recipe/keys.py",
+        "train/distributed/strategies/__init__.py",
+    }
 
 
 def test_only_one_file_and_the_migrations_know_a_checkpoints_keys():

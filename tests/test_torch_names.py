@@ -1,4 +1,4 @@
-"""What we assume of torch's private names. The tests of shards, ZeRO and the compiled check cover the rest."""
+"""What we assume of torch's private names. The tests of shards, ZeRO, profiles and the compiled check do the rest."""
 
 import re
 import sys
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.utils.checkpoint
 
 import longstride as ls
 from longstride import _torch
@@ -63,6 +64,27 @@ def test_the_operations_on_lists_are_those_on_each_tensor():
     _torch.lerp_all(ones, threes, [torch.tensor(0.5)] * 2)
     _torch.copy_all(threes, ones)
     assert [each.sum() for each in threes] == [4.5, 2.25]
+
+
+def test_only_an_optimizer_under_the_fused_protocol_takes_the_overflow_flag():
+    taken = [
+        _torch.takes_overflow_flag(build("SGD", tensors(), fused_grad_scaler=on)) for on in (False, True)
+    ]
+    assert taken == [False, True]
+
+
+def test_a_recomputation_is_told_from_both_passes():
+    seen = []
+
+    def forward(tensor):
+        seen.append(_torch.is_recomputing())
+        return tensor.sin()
+
+    (tensor := torch.ones(1, requires_grad=True)).register_hook(
+        lambda _: seen.append(_torch.is_recomputing())
+    )
+    torch.utils.checkpoint.checkpoint(forward, tensor, use_reentrant=False).backward()
+    assert seen == [False, True, False]
 
 
 def test_the_compiler_takes_as_many_variants_as_it_is_allowed():

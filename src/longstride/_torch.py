@@ -120,6 +120,42 @@ def stop_timing(ddp: torch.nn.parallel.DistributedDataParallel) -> None:
     ddp._set_ddp_runtime_logging_sample_rate(2**31 - 1)
 
 
+def end_backward_pass(model: Any) -> None:
+    """Do what FSDP2 does at the end of a backward pass: reduce the gradients that are due, and free the weights."""
+    model._get_fsdp_state()._root_post_backward_final_callback()
+
+
+def keep_partial_sums_in_float32(unit: Any) -> None:
+    """FSDP2 adds up the shards that wait for their all-reduce between groups in the dtype that they travel in."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    if group is not None and group._partial_reduce_output is not None:
+        group._partial_reduce_output = group._partial_reduce_output.float()
+
+
+def takes_overflow_flag(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `optimizer.step` skips the step by itself, if the optimizer's `found_inf` is not zero."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def is_recomputing() -> bool:
+    """Whether a backward pass is running forward code again, as it does for activation checkpointing."""
+    return torch.is_grad_enabled() and torch._C._current_graph_task_id() != -1
+
+
+def dispatch_mode() -> Any:
+    """The base class of the modes that see every operator."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    return TorchDispatchMode
+
+
+def pretend_to_be_rank_0(world_size: int) -> None:
+    """Start a process group whose collectives return at once, and reach no other process."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+
+
 def allow_compilations(count: int) -> None:
     """Raise the number of variants of one function after which `torch.compile` gives up on it."""
     from torch._dynamo import config

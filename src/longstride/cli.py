@@ -162,6 +162,28 @@ def advise(
     command.advise(plan.SearchPlan(recipe, given, batch_size, budget, optimizers, length, nproc), out)
 
 
+@app.command()
+def profile(
+    recipe: RecipeArgument,
+    nproc: Annotated[
+        int | None,
+        Option(
+            metavar="N", min=1, help="Processes to start on this node; with --ranks, the ranks of a node."
+        ),
+    ] = None,
+    ranks: Annotated[
+        int | None, Option(metavar="N", min=1, help="Run one rank of a pretended job of so many ranks.")
+    ] = None,
+    out: OutOption = None,
+    data: DataOption = None,
+    overrides: SetOption = None,
+) -> None:
+    """Show where the time and the memory of an update go, and what to change first."""
+    from longstride.profiling import command
+
+    command.profile(Flags(overrides or [], data).load(recipe), out, Path(recipe).stem, nproc, ranks)
+
+
 app.command()(bench)
 
 
@@ -171,7 +193,7 @@ def run(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A console in a legacy encoding must not end a run.
     # While training, a ValueError comes from a user's code or from a bug, and needs its traceback.
-    trains = not {"train", "sweep", "advise"}.isdisjoint(arguments[:1])
+    trains = not {"train", "sweep", "advise", "profile"}.isdisjoint(arguments[:1])
     expected = (TrainingError, OSError) if trains else (TrainingError, OSError, ValueError)
     try:
         with warnings.catch_warnings():

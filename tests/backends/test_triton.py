@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 import longstride as ls
 from longstride.backends import selection
-from longstride.backends.triton import TritonBucket, kernels, self_check, source
+from longstride.backends.triton import TritonBucket, kernels, matrices, self_check, source
 from longstride.rule import stages
 from tests.support import (
     HAS_GPU,
@@ -300,6 +300,22 @@ def test_auto_takes_the_matrix_kernels_only_if_they_are_sound(
     params = run(ls.Muon(tensors([(5, 7)], backend="triton", dtype=torch.bfloat16), lr=0.1), 2)
     assert ["slower matrix products" in str(each.message) for each in recwarn] == ([True] if faulty else [])
     assert_near(params, run(ls.Muon(tensors([(5, 7)], dtype=torch.bfloat16), lr=0.1), 2), 0.01)
+
+
+@pytest.mark.parametrize(("capability", "uses_kernel"), [((7, 0), False), ((7, 5), False), ((8, 0), True)])
+def test_neither_muon_nor_its_self_check_builds_the_product_below_sm_80(capability, uses_kernel, monkeypatch):
+    built, triangle, ask = [], matrices._triangle, matrices._reaches_tensor_cores.__wrapped__
+    monkeypatch.setattr(matrices, "_triangle", lambda *key: built.append(key) or triangle(*key))
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        answer = ask(torch.device("cuda", 0))
+    monkeypatch.setattr(matrices, "_reaches_tensor_cores", lambda device: answer)
+    params = run(ls.Muon(tensors([(130, 140)], backend="triton"), ns_steps=1, backend="triton"), 1)
+    assert_near(params, run(ls.Muon(tensors([(130, 140)]), ns_steps=1, backend="portable"), 1), 0.01)
+    assert bool(built) == uses_kernel
+    if not uses_kernel:
+        assert self_check.matrix_fault.__wrapped__(TritonBucket.matrix_kernels, torch.device(DEVICE)) is None
+        assert not built
 
 
 def test_triton_when_named_refuses_the_cpu_outside_its_interpreter(monkeypatch):

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import longstride as ls
-from longstride.bench import models, report, targets, timing, trainer
+from longstride.bench import language, models, report, targets, timing, trainer
 from longstride.bench.cases import CASES
 from longstride.bench.contenders import CONTENDERS
 from longstride.bench.session import Session, Workload
 from longstride.train.distributed.cluster import Cluster
+from longstride.train.recipe.keys import validate
 from longstride.train.recipe_data import data_for
 from longstride.train.run import build_run
 from tests.processes import finish_all, start_ranks
@@ -98,6 +99,39 @@ def test_the_trainer_is_timed_beside_a_bare_loop(monkeypatch):
         assert row["ratio"] == pytest.approx(row["peer_examples_per_s"] / row["ours_examples_per_s"])
 
 
+@pytest.mark.slow
+def test_language_models_are_timed_beside_loops_that_make_all_the_logits(monkeypatch):
+    tokens, small = 2 * 16, {"steps": 2, "batch_size": 2, "data": {"sequence_length": 16, "vocab_size": 300}}
+    jobs = {name: (keys | small, comparison) for name, (keys, comparison) in language.JOBS["cpu"].items()}
+    monkeypatch.setitem(language.JOBS, "cpu", jobs)
+    monkeypatch.setattr(language, "run_processes", lambda work, *_: work())
+    rows = list(CASES["language"](Session(CPU, rounds=1)))
+    assert [row["against"] for row in rows] == [targets.ALL_LOGITS, targets.TRANSFORMERS_TRAINER]
+    for row in rows:
+        assert row["ours_tokens_per_s"] == pytest.approx(1e3 * tokens / row["ours_ms"])
+        assert row["ratio"] == pytest.approx(row["peer_tokens_per_s"] / row["ours_tokens_per_s"])
+        assert row["ours_gib"] > 0
+
+
+@pytest.mark.slow
+def test_the_strategies_send_no_more_bytes_than_their_targets():
+    code = """
+import json, torch
+from longstride.bench import command, exchange, session
+exchange.MODEL |= {"layers": 2, "width": 96}
+outcome = command.measure(["exchange"], session.Session(torch.device("cpu"), rounds=1), threads=1, on_ranks=True)
+print(json.dumps(outcome))
+"""
+    output, _ = finish_all(start_ranks(2, "-c", code))
+    results = report.summarise([json.loads(output.splitlines()[-1])], "cpu")
+    *rows, slow = results["rows"]
+    assert [round(row["ours_bytes_per_weight"]) for row in rows] == [2, 5, 3]
+    assert all(row["ours_bytes_per_weight"] <= row["most_bytes_per_weight"] for row in rows)
+    # No update can be quicker than its bytes take on the slowed link, apart from the kernel's first burst.
+    assert slow["peer_ms"] > 0.5 * 1e3 * 8 * rows[-1]["peer_bytes_per_weight"] * 270_000 / 100e6
+    assert report._cells(rows[0] | {"ours_bytes_per_weight": 2.2})["at most (bytes)"] == "2.15 missed"
+
+
 def test_muon_is_timed_beside_both_peers_which_reach_our_weights(monkeypatch):
     assert [len(shapes()) for shapes in models.MATRICES["cpu"].values()] == [48, 53]
     monkeypatch.setitem(models.MATRICES, "cpu", {"two": lambda: [(32, 96), (48, 48)]})
@@ -109,6 +143,11 @@ def test_every_job_for_a_gpu_is_a_recipe_that_can_be_built():
     for source, overrides in trainer.JOBS["cuda"].values():
         recipe = trainer._recipe(source, [*overrides, "data.count=32", "device=cpu"])
         assert build_run(recipe, data_for(recipe), Cluster(CPU)).last_step > 0
+    ((keys, _),) = language.JOBS["cuda"].values()
+    with language.random_tokens(keys["batch_size"], **keys["data"]) as data:
+        recipe = validate(keys | {"data": data}, "gpt-124m")
+    assert (recipe.optimizer.name, recipe.model.options["logit_cap"]) == ("muon", 15)
+    assert language.flops_per_token(recipe) == pytest.approx(0.855e9, rel=1e-3)
 
 
 def test_the_chart_writes_long_times_in_full(tmp_path):

@@ -9,14 +9,13 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import longstride as ls
 from longstride.bench import cases, models
-from longstride.step.matrices import sharded
 from longstride.step.matrices.iteration import Iteration
 from tests.ranks import DEVICE, folder, from_all_ranks, line, on_ranks, whole
 from tests.support import assert_near, assert_same, give_gradients, run, tensors
@@ -161,14 +160,16 @@ def transposed_shards_move_as_whole_transposes_do(mesh, placements):
 
 
 @on_ranks(4)
-def test_muon_makes_a_group_for_a_mesh_that_is_a_part_of_the_world():
-    plain, params = placed([(5, 8), (9, 3)], init_device_mesh(DEVICE, (2, 2)), [Shard(1), Shard(0)])
+def test_muon_makes_no_group_for_a_mesh_that_is_a_part_of_the_world():
     size = dist.get_world_size
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dist, "get_world_size", lambda group=None: 8 if group is None else size(group))
-        follow(plain, params, [ls.Muon(each, **OPTIONS) for each in (plain, params)], range(2))
-    assert list(sharded._own_groups[dist.group.WORLD]) == [(0, 1, 2, 3)]
-    assert_near(whole(params), plain, 1e-5)
+    for mesh in (init_device_mesh(DEVICE, (2, 2)), DeviceMesh(DEVICE, [[0, 2], [1, 3]])):
+        for placements in ([Shard(1), Shard(0)], [Replicate(), Shard(0)]):
+            plain, params = placed([(5, 8), (9, 3), (1, 4)], mesh, placements)
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(dist, "get_world_size", lambda group=None: 8 if group is None else size(group))
+                patch.delattr(dist, "new_group")
+                follow(plain, params, [ls.Muon(each, **OPTIONS) for each in (plain, params)], range(3))
+            assert_near(whole(params), plain, 1e-5)
 
 
 @on_ranks(4)

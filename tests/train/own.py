@@ -44,8 +44,10 @@ class Noisy:
         return inputs + 0.1 * (torch.randn(6) + np.random.randn() + random.random()), target
 
 
-def noisy_points(train=40, test=21):
+def noisy_points(train=40, test=21, broken=()):
+    """The training examples with the numbers in `broken` hold a NaN."""
     train_set, test_set = points(train, test)
+    train_set.tensors[0][list(broken), 0] = torch.nan
     return Noisy(train_set), test_set
 
 
@@ -186,6 +188,8 @@ def troubled_loss(outputs, targets):
         return loss
     if kind == "nan":
         return loss * float("nan")
+    if kind == "infinite":  # The gradients of this loss are finite.
+        return loss + float("inf")
     if kind == "overflow":  # A finite loss with gradients that are not.
         outputs.register_hook(lambda grad: grad * float("inf"))
     elif kind == "raise":

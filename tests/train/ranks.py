@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 import sys
 import warnings
@@ -13,15 +12,20 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from longstride.train import assembly, main
 from longstride.train.distributed.strategies import fsdp, large_models
+from longstride.train.objective.task import Task
 from longstride.train.output.checkpoint import contents, shards
 from longstride.train.output.logs import curves
 from longstride.train.recipe.keys import validate
 from longstride.train.support import paging
 from longstride.train.support.errors import TrainingError
+from longstride.train.support.trees import tensors_of
+from longstride.train.update.passes import Passes
 from tests.train import own
 
 
@@ -48,7 +52,51 @@ def copy_as_if_stopped(run, copy, step):
     return copy
 
 
-def _arrange(name, recipe, patch):
+def _watch_collectives(seen, patch):
+    """Note the dtype and the size of everything that FSDP2 gathers or reduces in each update's passes."""
+    compute, update = Passes.compute_gradients, []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if DTensor in types:
+                return NotImplemented
+            kinds = {"gather": "gather", "scatter": "scatter", "allreduce": "all-reduce"}
+            for word, kind in kinds.items():
+                if function.namespace == "c10d" and word in function.__name__:
+                    whole = max(tensors_of(args), key=torch.numel)
+                    update.append([kind, str(whole.dtype).removeprefix("torch."), whole.numel()])
+            return function(*args, **kwargs or {})
+
+    def watched(*arguments):
+        update.clear()
+        with Watch():
+            compute(*arguments)
+        seen["collectives"] = list(update)
+
+    patch.setattr(Passes, "compute_gradients", watched)
+
+
+def _watch_whole_weights(seen, patch):
+    """Note which of the blocks' matrices are alive and whole, in any dtype, after each forward pass."""
+    forward = Task.forward
+
+    def watched(task, *arguments, **options):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda each: saved.append(each) or each, lambda each: each
+        ):
+            result = forward(task, *arguments, **options)
+        shapes = {tuple(sorted(each.shape)) for each in task.model.blocks.parameters() if each.ndim == 2}
+        whole = [
+            each for each in saved if tuple(sorted(each.shape)) in shapes and each.untyped_storage().nbytes()
+        ]
+        seen["whole_weights"] = sum({each.data_ptr(): each.numel() for each in whole}.values())
+        return result
+
+    patch.setattr(Task, "forward", watched)
+
+
+def _arrange(name, recipe, patch, seen):
     """Take out of a recipe the keys that are for this script."""
     if recipe.pop("scramble", False):  # A load on several ranks then goes wrong as it did in release 0.1.0.
         patch.setattr(contents, "broadcast_into", _scrambling_broadcast)
@@ -56,6 +104,9 @@ def _arrange(name, recipe, patch):
         if dist.get_rank() == 0:
             copy_as_if_stopped(Path(source[0]), Path(name), step=source[1])
         dist.barrier()
+    if recipe.pop("watch", False):
+        _watch_collectives(seen, patch)
+        _watch_whole_weights(seen, patch)
     if recipe.pop("recorder", False):
         from tests.train import recorder
 
@@ -84,7 +135,8 @@ def work(folder):
 
     def watched_build_run(*arguments, **options):
         runs.append(run := build_run(*arguments, **options))
-        if isinstance(run.passes.wrapped_task, DistributedDataParallel) and run.recipe.cuda_graphs == "auto":
+        has_no_hook = run.recipe.cuda_graphs == "auto" and run.recipe.reduce_dtype == "float32"
+        if isinstance(run.passes.wrapped_task, DistributedDataParallel) and has_no_hook:
             run.passes.wrapped_task.register_comm_hook(None, count_reduction)
         return run
 
@@ -97,15 +149,16 @@ def work(folder):
     for name, recipe in json.loads((folder / "jobs.json").read_text()):
         seen.update(error=None, reductions=0, digest=None, built_on_meta=[])
         own.calls = 0
-        os.environ.update({"TROUBLE": "none 0 0"} | recipe.pop("environment", {}))
         recipe |= recipe.pop("by_rank", {}).get(str(dist.get_rank()), {})
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as said:
             patch.chdir(folder)
-            _arrange(name, recipe, patch)
+            for variable, value in ({"TROUBLE": "none 0 0"} | recipe.pop("environment", {})).items():
+                patch.setenv(variable, value)
+            _arrange(name, recipe, patch, seen)
             try:
                 origin = Path(recipe.pop("from")) if "from" in recipe else None
                 main.train(validate(recipe, name), Path(name), show_progress=False, origin=origin)
-                if recipe.get("strategy") != "fsdp":
+                if recipe.get("strategy", "ddp") == "ddp":
                     values = b"".join(
                         p.detach().float().numpy().tobytes() for p in runs[-1].passes.task.model.parameters()
                     )

@@ -55,7 +55,7 @@ def test_a_run_resumes_on_a_gpu_and_moves_to_the_cpu(tmp_path):
 @pytest.mark.gpu
 @two_gpus
 @pytest.mark.parametrize("nodes", [1, 2])
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", ["ddp", "zero2", "fsdp"])
 def test_two_gpus_over_nccl_train_and_resume_as_one_does(tmp_path, strategy, nodes):
     model = {"name": f"{OWN}:net", "batch_norm": True}
     recipe = table(**EXACT, strategy=strategy, model=model, sync_batch_norm=True, weight_average=0.5)
@@ -97,6 +97,27 @@ def test_xla_trains_and_resumes_as_the_cpu_does(tmp_path):
     assert (outcome["device"], outcome["backend"]) == ("xla", "portable")
     assert logged(tmp_path / "xla", "lr") == logged(tmp_path / "cpu", "lr")
     assert_same_weights(tmp_path / "xla", tmp_path / "cpu", 1e-4)
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("xla", marks=pytest.mark.xla)]
+)
+def test_a_device_skips_a_bad_batch_and_a_head_as_the_cpu_does(tmp_path, device):
+    if device == "xla":
+        pytest.importorskip("torch_xla", reason="needs torch-xla")
+    broken = {"name": f"{OWN}:noisy_points", "broken": [7]}
+    gpt = {"name": "gpt", "vocab_size": 300, "layers": 1, "width": 16, "heads": 2}
+    recipes = {
+        "skips": table(epochs=1, data=broken, max_skipped_updates=1),
+        "gpt": table(
+            epochs=2, data="tests.train.varying:tokens", model=gpt, optimizer={"name": "sgd", "lr": 0.5}
+        ),
+    }
+    for name, recipe in recipes.items():
+        for each in ("cpu", device):
+            outcome = run(tmp_path / name / each, recipe | {"device": each, "precision": "float32"})
+            assert outcome["skipped_updates"] == (name == "skips")
+        assert_same_weights(tmp_path / name / device, tmp_path / name / "cpu", 1e-4)
 
 
 @pytest.mark.parametrize(

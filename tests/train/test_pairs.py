@@ -5,11 +5,12 @@ A new recipe key that changes what is computed, or how it is stored, joins `FEAT
 
 import random
 from functools import cache
-from itertools import combinations, product
+from itertools import combinations
 
 import pytest
 import torch
 
+from longstride.train.data.order import epoch_order
 from tests.train import helpers, varying
 
 pytestmark = pytest.mark.slow
@@ -33,7 +34,10 @@ FEATURES = {
     "state": ["float32", "bfloat16", "int8"],
     "weights": ["float32", "bfloat16"],
     "precision": ["float32", "bfloat16", "float16"],
-    "strategy": ["ddp", "fsdp"],
+    "strategy": ["ddp", "zero2", "fsdp"],
+    "shard_size": [None, 1],
+    "reduce_dtype": ["float32", "bfloat16"],
+    "bad batch": [False, True],
     "checkpoint": ["one file", "sharded"],
     "average": [False, True],
     "growing": [False, True],
@@ -42,11 +46,13 @@ FEATURES = {
     "average_over": ["auto", "examples"],
 }
 STEPS, BREAK, LAUNCHES = 5, 3, 4
+BAD = int(epoch_order(0, 0, 49)[17])  # An example of the second update.
 
 
 def exists(case):
     """Only FSDP2 has shards, and only our own optimizers have a `state_dtype`."""
-    return (case["strategy"] == "fsdp" or case["checkpoint"] == "one file") and (
+    needs_shards = case["checkpoint"] == "sharded" or case["shard_size"] is not None
+    return not (needs_shards and case["strategy"] == "ddp") and (
         case["optimizer"] != OUTSIDE or case["state"] == "float32"
     )
 
@@ -58,8 +64,9 @@ def pairs_in(case):
 @cache
 def covering_cases():
     """Take the case with the most new pairs among a few random ones, until no pair is left."""
-    cases = [dict(zip(FEATURES, values, strict=True)) for values in product(*FEATURES.values())]
-    cases, draw, chosen = list(filter(exists, cases)), random.Random(0), []
+    draw, chosen = random.Random(0), []
+    cases = [{name: draw.choice(values) for name, values in FEATURES.items()} for _ in range(20_000)]
+    cases = list(filter(exists, cases))
     left = set().union(*map(pairs_in, cases))
     while left:
         (first, a), (second, b) = min(left, key=repr)
@@ -71,6 +78,10 @@ def covering_cases():
 
 def recipe_of(case):
     state = {} if case["optimizer"] == OUTSIDE else {"state_dtype": case["state"]}
+    if (case["optimizer"], case["reduce_dtype"]) == ("muon", "bfloat16"):
+        state["ns_steps"] = (
+            2  # So few examples give a gradient of low rank, and each step triples its rounding.
+        )
     # Gradients in 16 bits round with each sum, which Muon magnifies. Two parts have only one way to be added.
     is_wide = case["weights"] == "float32"
     return {
@@ -82,7 +93,9 @@ def recipe_of(case):
         "log_every": 1,
         "eval_every": "none",
         "checkpoint_every": BREAK,
-        "data": {"name": f"{helpers.OWN}:noisy_points", "train": 49},
+        "data": {"name": f"{helpers.OWN}:noisy_points", "train": 49}
+        | ({"broken": [BAD]} if case["bad batch"] else {}),
+        "max_skipped_updates": 2 * case["bad batch"],
         "model": {"name": f"{varying.__name__}:Net", "unused": case["unused"], "dtype": case["weights"]},
         "loss": f"{varying.__name__}:Contrastive" if case["coupled"] else "cross-entropy",
         "optimizer": {"name": case["optimizer"], "weight_decay": 0.01}
@@ -90,6 +103,8 @@ def recipe_of(case):
         | state,
         "precision": case["precision"],
         "strategy": case["strategy"],
+        "shard_size": case["shard_size"],
+        "reduce_dtype": case["reduce_dtype"],
         "sharded_checkpoints": case["checkpoint"] == "sharded",
         "weight_average": 0.5 if case["average"] else None,
         "average_over": case["average_over"],
@@ -117,8 +132,11 @@ def fault_of(case, root, name):
     helpers.run(one, recipe_of(case) | {"max_steps": 1})
     start = trained(one)
     helpers.run(one, recipe_of(case))
+    skipped = [helpers.result(folder)["skipped_updates"] for folder in (one, two)]
+    if skipped[0] != skipped[1] or skipped[0] < case["bad batch"]:
+        return f"one process and two ranks have skipped {skipped} updates"
     error = ((trained(one) - trained(two)).norm() / (trained(one) - start).norm()).item()
-    is_float32 = {case[key] for key in ("state", "weights", "precision")} == {"float32"}
+    is_float32 = {case[key] for key in ("state", "weights", "precision", "reduce_dtype")} == {"float32"}
     # An outside optimizer computes in its weights' 16 bits, where torch rounds the tail of a shard differently.
     return None if error < (1e-4 if is_float32 else 0.03) else f"two ranks are {error:.2g} from one process"
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -144,10 +145,9 @@ def _noise_scale(session: Session) -> Iterator[Row]:
         yield from session.rows(f"LeNet, {count} micro-batches of {size}", targets.NOISE_SCALE, timings)
 
 
-def _trainer(session: Session) -> Iterator[Row]:
-    from longstride.bench import trainer  # This import takes a second, and every command imports this module.
-
-    return trainer.measure(session)
+def _of_trainer(module: str, session: Session) -> Iterator[Row]:
+    """Importing the trainer takes a second, and every command imports this module."""
+    return import_module(f"{__package__}.{module}").measure(session)
 
 
 CASES: dict[str, Callable[[Session], Iterator[Row]]] = {
@@ -161,6 +161,11 @@ CASES: dict[str, Callable[[Session], Iterator[Row]]] = {
     "training": _training_step,
     "noise": _noise_scale,
     "share": _share_of_step,
-    "trainer": _trainer,
+    "trainer": partial(_of_trainer, "trainer"),
+    "language": partial(_of_trainer, "language"),
 }
-CASES_ON_RANKS = {name: partial(_model_on_ranks, name) for name in models.SHAPES} | {"muon": _muon_on_ranks}
+CASES_ON_RANKS: dict[str, Callable[[Session], Iterator[Row]]] = {
+    **{name: partial(_model_on_ranks, name) for name in models.SHAPES},
+    "muon": _muon_on_ranks,
+    "exchange": partial(_of_trainer, "exchange"),
+}

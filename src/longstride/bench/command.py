@@ -26,7 +26,7 @@ from longstride.train.support.errors import Interrupted
 from longstride.train.support.signals import stopped_by
 
 _TIMEOUT_SECONDS = 1800
-_CASE_NAMES = [*CASES, "first-step"]
+_CASE_NAMES = [*CASES, "exchange", "first-step"]
 _DEFAULT_MODELS = ["resnet50", "efficientnet-b0", "bert-base"]
 
 
@@ -48,9 +48,9 @@ def bench(
         bool | None, Option(help="Add timm under torch.compile, and optax. By default only on a GPU.")
     ] = None,
     device: Annotated[str | None, Option(metavar="cpu|cuda", help="By default the GPU, if any.")] = None,
-    nproc: Annotated[int, Option(metavar="N", min=1, help="Time LAMB, or the case muon, over N ranks.")] = 1,
+    nproc: Annotated[int, Option(metavar="N", min=1, help="Time LAMB, muon or exchange over N ranks.")] = 1,
 ) -> None:
-    """Time our optimizer steps against those of other libraries."""
+    """Time our optimizer steps and our trainer against other libraries."""
     device = device or ("cuda" if torch.cuda.device_count() >= nproc else "cpu")
     cases = case or _DEFAULT_MODELS + [name for name in _CASE_NAMES if nproc == 1 and name not in SHAPES]
     _check(cases, device, nproc, json_file, plot)
@@ -59,8 +59,9 @@ def bench(
     session = Session(torch.device(device), rounds, device == "cuda" if compiled is None else compiled)
 
     outcomes = []
-    # "host" and "first-step" need processes of their own, with other environment variables.
-    if together := [name for name in cases if name not in ("host", "first-step")]:
+    # These cases need processes of their own, with other environment variables.
+    apart = {"host", "first-step"} | ({"exchange"} if nproc == 1 else set())
+    if together := [name for name in cases if name not in apart]:
         for process in range(1, processes + 1):
             for count in thread_counts:
                 print(f"Process {process} of {processes}, {count} thread(s)...", file=sys.stderr, flush=True)
@@ -69,6 +70,9 @@ def bench(
     if "host" in cases:
         work = partial(measure, ["host"], Session(torch.device("cpu"), rounds), 1)
         outcomes += [_in_new_process(work, TRITON_INTERPRET="1") for _ in range(processes)]
+    if "exchange" in cases and nproc == 1:
+        work = partial(measure, ["exchange"], Session(torch.device("cpu"), rounds), 1, on_ranks=True)
+        outcomes += [_in_new_process(work, nproc=2) for _ in range(processes)]
     results = report.summarise(outcomes, device)
     if "first-step" in cases:
         first_step = partial(_time_first_step, session.device, cores)
@@ -116,7 +120,7 @@ def measure(names: list[str], session: Session, threads: int, on_ranks: bool = F
     # The standard output is for the report alone.
     with ranks as cluster, redirect_stdout(sys.stderr):
         if cluster is not None:
-            session.device = cluster.device
+            session.cluster, session.device = cluster, cluster.device
         _use_threads(threads, pin=session.device.type == "cpu" and not on_ranks)
         rows = [row for name in names for row in (CASES_ON_RANKS if on_ranks else CASES)[name](session)]
     return {"rows": rows, "notes": sorted(session.notes)}

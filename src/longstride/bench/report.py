@@ -61,10 +61,11 @@ def show(results: dict[str, Any]) -> None:
     for (case, threads), group in groupby(results["rows"], lambda row: (row["case"], row["threads"])):
         cells = [_cells(row) for row in group]
         table = Table(title=f"{case}, {threads} thread(s)", title_justify="left", box=box.SIMPLE_HEAD)
-        for heading in cells[0]:
+        headings = list(dict.fromkeys(heading for row in cells for heading in row))
+        for heading in headings:
             table.add_column(heading, justify="left" if heading in ("ours", "against", "target") else "right")
         for row in cells:
-            table.add_row(*row.values())
+            table.add_row(*map(row.get, headings))
         console.print(table)
     if first := results.get("first_step_seconds"):
         cold, warm = first["cold"], first["warm"]
@@ -92,6 +93,10 @@ def _cells(row: Row) -> dict[str, str]:
     pairs = {
         "share": ("share of the step", ".1%"),
         "examples_per_s": ("examples/s", ",.0f"),
+        "tokens_per_s": ("tokens/s", ",.0f"),
+        "mfu": ("MFU", ".1%"),
+        "gib": ("peak GiB", ".2f"),
+        "bytes_per_weight": ("bytes for each weight", ".2f"),
         "host_ms": ("host ms", ".2f"),
         "device_ms": ("device ms", ".2f"),
         "launches": ("launches", ".0f"),
@@ -99,6 +104,9 @@ def _cells(row: Row) -> dict[str, str]:
     for key, (heading, style) in pairs.items():
         if f"ours_{key}" in row:
             cells[f"{heading} (theirs)"] = f"{row[f'ours_{key}']:{style}} ({row[f'peer_{key}']:{style}})"
+            if (most := row.get(f"most_{key}")) is not None:
+                met = "met" if row[f"ours_{key}"] <= most else "missed"
+                cells[f"at most ({heading.split()[0]})"] = f"{most:{style}} {met}"
     return cells
 
 

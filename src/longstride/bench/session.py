@@ -15,6 +15,7 @@ from longstride.bench.contenders import CONTENDERS, Contender, Maker
 from longstride.bench.models import Shapes
 from longstride.bench.targets import Comparison, names_in
 from longstride.bench.timing import Runner, Timing, interleave
+from longstride.train.distributed.cluster import Cluster
 
 Row = dict[str, Any]
 
@@ -104,12 +105,14 @@ class Session:
         rounds: The fewest timed steps of each contender. A case with quick steps takes a multiple of this.
         compiled: Whether to include the peers that run a compiler.
         notes: Why each missing peer was left out.
+        cluster: The ranks, in a case that runs on several ranks.
     """
 
     device: torch.device
     rounds: int
     compiled: bool = False
     notes: set[str] = field(default_factory=set)
+    cluster: Cluster | None = None
 
     def runners(self, comparisons: Sequence[Comparison], build: Callable[[str], Runner]) -> dict[str, Runner]:
         """Build each contender's runner. A peer that is missing or fails gets a note, but our own failure raises."""

@@ -103,6 +103,24 @@ COMMAND, EAGER_LOOP, GRAPH_LOOP = "longstride train", "a bare eager loop", "a ba
 TRAINER = [Comparison(COMMAND, (EAGER_LOOP,), 1.1), Comparison(COMMAND, (GRAPH_LOOP,), gpu=1 / 0.85)]
 AUGMENTING = [Comparison("a batch at once", ("an example at a time",), 1 / 5)]
 
+ALL_LOGITS, TRANSFORMERS_TRAINER = "a bare loop with all the logits", "transformers' Trainer"
+AGAINST_ALL_LOGITS = Comparison(COMMAND, (ALL_LOGITS,), gpu=1.0)
+AGAINST_TRAINER = Comparison(COMMAND, (TRANSFORMERS_TRAINER,), 1 / 1.3)
+# The most peak memory of a language model's run: in GiB on a CPU, and as a share of the peer's memory on a GPU.
+MOST_GIB_ON_CPU, SHARE_OF_GIB_ON_GPU = 2.4, 0.5
+
+_DDP_16, _ZERO2_16 = "ddp, reduced in bfloat16", "zero2, reduced in bfloat16"
+# The recipe's keys of each contender.
+STRATEGIES = {
+    **{name: {"strategy": name} for name in ("ddp", "zero2", "fsdp")},
+    _DDP_16: {"strategy": "ddp", "reduce_dtype": "bfloat16"},
+    _ZERO2_16: {"strategy": "zero2", "reduce_dtype": "bfloat16"},
+}
+EXCHANGE = [Comparison(_DDP_16, ("ddp",)), Comparison("zero2", ("fsdp",)), Comparison(_ZERO2_16, ("fsdp",))]
+SLOW_LINK = [Comparison(_ZERO2_16, ("fsdp",), 1 / 4)]
+# The most bytes that each of two ranks sends for each weight in an update.
+BYTES_PER_WEIGHT = {_DDP_16: 2.15, "zero2": 5.2, _ZERO2_16: 3.2}
+
 EMPTY = "an empty step"
 # The most kernel launches and uploads in a step without gradient clipping.
 LAUNCHES, UPLOADS = {"SGD": 2, "AdamW": 2, "LARS": 4, "LAMB": 4}, 1

@@ -90,13 +90,18 @@ def _recipe(source: str, overrides: Sequence[str]) -> Recipe:
     return load_recipe(source, [f"data={__name__}:random_images", *unset, *overrides])
 
 
+def logged_updates(recipe: Recipe, folder: Path) -> list[dict[str, Any]]:
+    """Train, and return the log's rows of updates. Their throughput includes the time for loading and logging."""
+    train(recipe, folder, show_progress=False)
+    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [row for row in rows if "lr" in row]
+
+
 def _command_throughput(recipe: Recipe) -> float:
-    """Examples per second, as the run logs them. This includes the time for loading and logging."""
+    """Examples per second, as the run logs them. A run always logs its last update."""
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()):
-        steps = train(recipe, Path(folder), show_progress=False)["steps"]
-        rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-    timed = [row for row in rows if row["step"] > steps / 2 and "lr" in row]
-    return harmonic_mean([row["examples_per_second"] for row in timed])
+        rows = logged_updates(recipe, Path(folder))
+    return harmonic_mean([row["examples_per_second"] for row in rows if row["step"] > rows[-1]["step"] / 2])
 
 
 def _loop_throughput(recipe: Recipe, device: torch.device, update: Callable[[], None]) -> float:

@@ -1,6 +1,8 @@
 """From a recipe's model to a task on the ranks' devices: build, dry-run, load, distribute and compile."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +12,8 @@ from torch import nn
 from longstride import _torch
 from longstride._structure.marks import keep_marks
 from longstride.train.data import Data
-from longstride.train.data.batches import MicroBatch
+from longstride.train.data.base import explaining_misreads
+from longstride.train.data.batches import MicroBatch, Splitter
 from longstride.train.data.vision.mixing import Mixer
 from longstride.train.distributed.batch_norm import synchronize_batch_norm
 from longstride.train.distributed.strategies import Strategy
@@ -21,12 +24,13 @@ from longstride.train.model.build import build_model
 from longstride.train.model.language import check_suits_text
 from longstride.train.model.pretrained import classes_of
 from longstride.train.model.weights import load_weights, match_pretrained_head
-from longstride.train.objective.dry_run import Findings, dry_run
+from longstride.train.objective.dry_run import Findings, dry_run, try_forward_passes
 from longstride.train.objective.losses import build_loss
 from longstride.train.objective.task import Task
 from longstride.train.output.weights import load_loss_parameters, read_weights
 from longstride.train.recipe.keys import Recipe
 from longstride.train.recipe_data import describe_initial_weights
+from longstride.train.support.errors import TrainingError
 from longstride.train.update.average import WeightAverage, copies_for_average
 
 # Each size of micro-batch is compiled by itself, and a sweep takes many runs in one process.
@@ -40,70 +44,106 @@ class Assembled(NamedTuple):
     notes: list[str]
 
 
+class _NeedsFloat32Weights(Exception):
+    """The model has failed on weights that were gathered in 16 bits."""
+
+
 def assemble(
     recipe: Recipe,
     strategy: Strategy,
     data: Data,
     sample: MicroBatch,
+    splitter: Splitter,
     precision: str,
     *,
-    is_split: bool,
     is_new: bool,
     scratch: Path | None,
 ) -> Assembled:
-    """Every rank calls this.
-
-    `is_split` says whether a global batch has several micro-batches, on one rank or on several. `is_new` is False if a
-    checkpoint will replace the weights.
-    """
-    cluster, notes = strategy.cluster, []
+    """Every rank calls this. `is_new` is False if a checkpoint will replace the weights."""
+    cluster = strategy.cluster
 
     def build(on_meta: bool) -> nn.Module:
         cluster.seed(recipe.seed)
         keep_marks(model := build_model(recipe.model, data, sample.inputs, on_meta=on_meta))
         return model
 
-    def run_dry(device: torch.device) -> Findings:
-        findings = dry_run(recipe, task, data, sample, device, is_split)
-        if data.vocab_size is not None:
-            with warnings.catch_warnings(action=None if cluster.is_main else "ignore"):
-                check_suits_text(recipe, task.model, sample.inputs.to(device), data, not is_new)
+    def run_dry(task: Task, device: torch.device) -> Findings:
+        with warnings.catch_warnings(action=None if cluster.is_main else "ignore"):
+            findings = dry_run(recipe, task, data, sample, device, splitter)
+            if data.vocab_size is not None:
+                with explaining_misreads(has_checkpoint=not is_new), task.skipping_head():
+                    tokens = sample.inputs.to(device)
+                    check_suits_text(
+                        recipe.model.name, task.model, tokens, data, task.dtype, task.skipped_head_size
+                    )
         return findings
 
-    with cluster.fail_on_all_ranks():
-        cluster.seed(recipe.seed)
-        loss = build_loss(recipe.loss)
-    task = Task(strategy.build_model(build, scratch), loss, cluster.device, precision)
+    def attempt() -> Assembled:
+        with cluster.fail_on_all_ranks():
+            cluster.seed(recipe.seed)
+            loss = build_loss(recipe.loss)
+        task, notes = Task(strategy.build_model(build, scratch), loss, cluster.device, precision), []
+        if strategy.builds_on_rank_0:
+            # No device has room for the whole model, so the dry run waits for the shards.
+            with cluster.fail_on_all_ranks():
+                if is_new and cluster.is_main:
+                    notes = _initialize(recipe, task, data)
+            average = _distribute(recipe, task, strategy, decides_in_python=False)
+            cluster.seed(recipe.seed)  # Only rank 0 has drawn the weights.
+            with _first_passes_on_shards(task, strategy):
+                findings = run_dry(task, cluster.device)
+        else:
+            with cluster.fail_on_all_ranks():
+                # A model may have kernels for a GPU only. XLA would compile a graph just for the dry run.
+                device = torch.device("cpu") if cluster.device.type == "xla" else cluster.device
+                task.model.to(device)
+                findings = run_dry(task, device)
+                if is_new:
+                    notes = _initialize(recipe, task, data)
+            task.move_objective_to(cluster.device)
+            average = _distribute(recipe, task, strategy, decides_in_python=findings.decides_in_python)
+            if strategy.gather_dtype is not None:
+                cluster.seed(recipe.seed)
+                with _first_passes_on_shards(task, strategy):
+                    try_forward_passes(recipe, task, sample, device)
+        return Assembled(task.train(), average, findings.mixer, notes + findings.notes)
 
-    if (
-        strategy.builds_on_rank_0
-    ):  # No device has room for the whole model, so the dry run waits for the shards.
-        with cluster.fail_on_all_ranks():
-            if is_new and cluster.is_main:
-                notes = _initialize(recipe, task, data)
-        average = _distribute(recipe, task, strategy, decides_in_python=False)
-        cluster.seed(recipe.seed)  # Only rank 0 has drawn the weights.
-        with cluster.fail_on_all_ranks():
-            findings = run_dry(cluster.device)
-        strategy.free_gathered_weights(task.model)
-    else:
-        with cluster.fail_on_all_ranks():
-            # A model may have kernels for a GPU only. XLA would compile a graph just for the dry run.
-            device = torch.device("cpu") if cluster.device.type == "xla" else cluster.device
-            task.model.to(device)
-            findings = run_dry(device)
-            if is_new:
-                notes = _initialize(recipe, task, data)
-        task.move_objective_to(cluster.device)
-        average = _distribute(recipe, task, strategy, decides_in_python=findings.decides_in_python)
+    try:
+        assembled = attempt()
+    except _NeedsFloat32Weights as failure:
+        assembled, cause = None, str(failure)
+    if assembled is None:  # This is outside the handler, whose traceback holds the first model.
+        strategy.gather_dtype = None
+        assembled = attempt()
+        if cluster.is_main:
+            warnings.warn(
+                f"The weights are gathered in float32, since 16 bits have failed. {cause}", stacklevel=2
+            )
+
+    task = assembled.task
     if task.loss_module is not None:
         broadcast_in_place([*task.loss_module.parameters(), *task.loss_module.buffers()], cluster)
-
     if recipe.activation_checkpointing:
         checkpoint_activations(task.model)
     if recipe.compile:
-        _compile(task, is_split, cluster.is_main)
-    return Assembled(task.train(), average, findings.mixer, notes + findings.notes)
+        _compile(task, splitter.divides(max(recipe.batch_sizes)), cluster.is_main)
+    return assembled
+
+
+@contextmanager
+def _first_passes_on_shards(task: Task, strategy: Strategy) -> Iterator[None]:
+    """A model may use a matrix where autocast does not cast, and may fail if that matrix is gathered in 16 bits.
+
+    No message tells that cause reliably, so any failure leads to a second attempt with float32 weights.
+    """
+    try:
+        with strategy.cluster.fail_on_all_ranks():
+            yield
+    except TrainingError as error:
+        if strategy.gather_dtype is not None:
+            raise _NeedsFloat32Weights(error) from None
+        raise
+    strategy.free_gathered_weights(task.model)
 
 
 def load_initial_weights(model: nn.Module, path: Path, class_names: tuple[str, ...] = ()) -> str:

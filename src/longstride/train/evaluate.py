@@ -1,7 +1,7 @@
 """Scoring a model on every example exactly once, at any world size."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -74,10 +74,8 @@ class Evaluator:
         sums: dict[str, Tensor | float] = dict.fromkeys(objective.measures, 0.0)
         weights = dict(sums)
 
-        def add(names: Iterable[str], prediction: Any, targets: Any) -> None:
-            for name in names:
-                # In float64, a count of right answers is exact on any number of examples.
-                total, weight = task.measure(name, prediction, targets, torch.float64)
+        def add(names: Collection[str], prediction: Any, targets: Any) -> None:
+            for name, (total, weight) in task.score(names, prediction, targets).items():
                 sums[name], weights[name] = sums[name] + total, weights[name] + weight
 
         batch_size = self.batch_size if on_whole_batches else len(examples)

@@ -15,10 +15,10 @@ from longstride.train.support.signals import stopped_by
 
 def updates(run: Run, is_logged: Callable[[int], bool]) -> Generator[dict[str, float], None, None]:
     """Take the run's remaining updates. After each, yield the learning rate and gradient norm if it `is_logged`."""
-    updater, passes, replayer = run.updater, run.passes, run.passes.replayer
+    updater, passes, replayer, skipper = run.updater, run.passes, run.passes.replayer, run.skipper
 
     def apply_gradients() -> None:
-        updater.step()
+        updater.step(None if skipper is None else skipper.skips)
         updater.optimizer.zero_grad(set_to_none=not replayer.needs_gradients_in_place)
         passes.loss_meter.end_update()
 
@@ -26,11 +26,17 @@ def updates(run: Run, is_logged: Callable[[int], bool]) -> Generator[dict[str, f
     with closing(run.micro_batches.for_training(steps)) as batches, closing(replayer):
         for step in steps:
             updater.prepare_update(step)
+            if skipper is not None:
+                skipper.before_passes()
             passes.compute_gradients(batches, step)
+            if skipper is not None:
+                # Under loss scaling, an overflow of the gradient is normal, and the loss scaling skips that update.
+                grad_norm = 0.0 if updater.scaler.is_enabled() else updater.all_reduce_grad_norm()
+                skipper.decide(passes.loss_meter.running, grad_norm)
             measured = {}
             if is_logged(step + 1):  # Both values make the host wait for the device.
                 measured["lr"] = updater.schedule(updater.applied_updates(step))
-                measured["grad_norm"] = updater.all_reduce_grad_norm()
+                measured["grad_norm"] = updater.all_reduce_grad_norm().item() / updater.scaler.get_scale()
             replayer.run_step(apply_gradients)  # This calls the function, or replays a CUDA graph of it.
             if run.average is not None:
                 run.average.update(step + 1)
@@ -73,7 +79,7 @@ def fit(run: Run, saver: Saver, reporter: Reporter, vote: StopVote) -> None:
             # In most updates the host reads nothing, and goes on to queue the next update.
             is_stopping, loss = vote.poll(), None
             if measured or evaluates or saves or is_stopping:
-                loss, is_stopping = _all_reduce_finite_loss(run, first_step), vote.settle()
+                loss, is_stopping = _all_reduce_checked_loss(run, first_step), vote.settle()
                 progress.backend = run.updater.backends_used() or progress.backend
             progress.seconds += time.perf_counter() - started
             reporter.show_update(loss)
@@ -113,9 +119,13 @@ def _evaluate_and_report(run: Run, reporter: Reporter, vote: StopVote) -> bool:
     return is_complete
 
 
-def _all_reduce_finite_loss(run: Run, first_step: int) -> float:
-    """Return the last update's loss. Raise if any update since `first_step` had a loss that was not finite."""
-    if not math.isfinite(loss := run.passes.loss_meter.all_reduce_loss()):
+def _all_reduce_checked_loss(run: Run, first_step: int) -> float:
+    """Return the last update's loss. Raise if an update since `first_step` was not finite, and could not be skipped."""
+    loss = run.passes.loss_meter.all_reduce_loss()
+    run.progress.skipped_in_a_row = (
+        0 if run.skipper is None else run.skipper.count_in_a_row(run.progress.step)
+    )
+    if run.skipper is None and not math.isfinite(loss):
         step = first_step + run.passes.loss_meter.gather_finite_updates() + 1
         raise Diverged(f"The loss is {loss} at update {step:,}. {DIVERGED_ADVICE}")
     return loss
@@ -125,5 +135,8 @@ def _log_on_rank_0(run: Run, reporter: Reporter, values: dict[str, float]) -> No
     trust_ratios, noise = run.updater.gather_trust_ratios(), run.passes.noise
     if noise is not None and (noise_scale := noise.estimate().value) is not None:
         values["noise_scale"] = noise_scale
+    if run.skipper is not None:
+        values["skipped_updates"] = run.skipped_updates()
+    values["peak_memory_gib"] = run.peak_memory.gather_gib()
     with run.cluster.fail_on_all_ranks():
         reporter.log_update(values, trust_ratios)

@@ -121,7 +121,7 @@ def train_in_memory(
     Args:
         data: Replaces the recipe's data.
         after_update: Gets each update's loss, and the noise scale where that can be measured. If it returns False,
-            training ends with no result.
+            training ends with no result. A skipped update has the loss of the update before it.
         score_untrained: Gets the scores from before the first update.
     """
     with cluster.fail_on_all_ranks():
@@ -130,8 +130,11 @@ def train_in_memory(
     if score_untrained is not None:
         score_untrained(run.evaluator.evaluate())
     with closing(loop.updates(run, is_logged=lambda _: False)) as updates:
+        loss = None
         for _ in updates:
-            if not after_update(run.passes.loss_meter.all_reduce_loss(), run.passes.noise):
+            if run.skipper is None or not run.skipper.count_in_a_row(run.progress.step):
+                loss = run.passes.loss_meter.all_reduce_loss()
+            if loss is not None and not after_update(loss, run.passes.noise):
                 return None
     loop.evaluate(run)
     return InMemoryResult(run.progress.scores, run.best_metric)
@@ -178,6 +181,8 @@ def _build_and_load(
         elif task.objective.shifts_targets and start.checkpoint.is_migrated:
             raise migrations.refusal_of_unshifted_labels(start.checkpoint.path)
         start.load_into(parts, cluster)
+        if run.skipper is not None:
+            run.skipper.resume(run.progress.skipped_in_a_row)
         cluster.throttle()
     return run, parts
 

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from longstride.train.data.batches import MicroBatch, Splitter
 from longstride.train.data.fetching import Fetcher
 from longstride.train.data.micro_batches import MicroBatches
 from longstride.train.distributed.cluster import Cluster
-from longstride.train.distributed.strategies import Strategy, choose_strategy
+from longstride.train.distributed.memory import PeakMemory
+from longstride.train.distributed.strategies import Strategy, StrategyOptions, choose_strategy
 from longstride.train.evaluate import Evaluator
 from longstride.train.output.checkpoint.migrations import without_unmatched_patterns
 from longstride.train.output.progress import Progress
@@ -30,6 +32,7 @@ from longstride.train.update.graphs.safety import wants_graphs
 from longstride.train.update.loss_meter import LossMeter
 from longstride.train.update.optimizer import built_in_base
 from longstride.train.update.passes import Passes
+from longstride.train.update.skipping import Skipper
 from longstride.train.update.updater import FusedUpdater, OutsideUpdater, Updater
 
 
@@ -45,9 +48,11 @@ class Run:
     micro_batches: MicroBatches
     passes: Passes
     updater: Updater
+    skipper: Skipper | None
     average: WeightAverage | None
     evaluator: Evaluator
     progress: Progress
+    peak_memory: PeakMemory
     notes: list[str]
 
     @property
@@ -72,6 +77,10 @@ class Run:
         classifies = "accuracy" in objective.measures and not objective.has_perplexity
         return self.recipe.best_metric or ("accuracy" if classifies else "loss")
 
+    def skipped_updates(self) -> int:
+        """Count the updates that were not applied. This may wait for the device."""
+        return self.progress.step - self.updater.applied_updates(self.progress.step)
+
 
 def build_run(
     recipe: Recipe,
@@ -89,8 +98,10 @@ def build_run(
         scratch: Where rank 0 may page a large model out while it builds the model.
         tracks_noise_closely: Whether to measure the noise scale without smoothing, wherever it can be measured.
     """
-    strategy = choose_strategy(recipe.strategy, cluster)
+    peak_memory = PeakMemory(cluster)
     with cluster.fail_on_all_ranks():
+        precision = _choose_precision(recipe.precision, cluster.device)
+        strategy = choose_strategy(recipe.strategy, cluster, _strategy_options(recipe, precision))
         timeline = recipe.timeline(lambda: len(data.train))
         schedule = build_schedule(recipe, timeline)
         splitter = _build_splitter(recipe, cluster)
@@ -99,14 +110,13 @@ def build_run(
         noise_obstacle = _why_noise_cannot_be_measured(strategy, splitter.passes(largest_batch))
         if recipe.noise_scale and noise_obstacle:
             raise TrainingError(noise_obstacle)
-        precision = _choose_precision(recipe.precision, cluster.device)
         uses_graphs = wants_graphs(recipe, strategy)
     _check_ranks_agree(recipe, data, cluster)
 
     is_new = saved_recipe is None
-    is_split = cluster.world_size > 1 or splitter.micro_batch_size < max(recipe.batch_sizes)
+    is_split = splitter.divides(max(recipe.batch_sizes))
     task, average, mixer, notes = assemble(
-        recipe, strategy, data, sample, precision, is_split=is_split, is_new=is_new, scratch=scratch
+        recipe, strategy, data, sample, splitter, precision, is_new=is_new, scratch=scratch
     )
     joins = is_split and task.objective.is_coupled
     scaler = torch.amp.GradScaler(cluster.device.type, enabled=precision == "float16")
@@ -115,7 +125,8 @@ def build_run(
         noise = NoiseScale(task.model, scaler=scaler)
     elif tracks_noise_closely and not noise_obstacle and not task.objective.is_coupled:
         noise = NoiseScale(task.model, smoothing=1, scaler=scaler)
-    meter = LossMeter(cluster)
+    skipper = Skipper(recipe.max_skipped_updates, task, cluster) if recipe.max_skipped_updates else None
+    meter = LossMeter(cluster, keeps_first_failure=skipper is None)
     replayer = Replayer(task, meter, cluster, is_on=uses_graphs, insists=recipe.cuda_graphs is True)
     if uses_graphs and joins:
         replayer.give_up("the loss joins the outputs of the micro-batches in Python")
@@ -137,7 +148,9 @@ def build_run(
     )
     if not is_new and strategy.rounds_first_update_differently:
         _rehearse_first_update(passes, micro_batches)
-    return Run(recipe, micro_batches, passes, updater, average, evaluator, Progress(), notes)
+    return Run(
+        recipe, micro_batches, passes, updater, skipper, average, evaluator, Progress(), peak_memory, notes
+    )
 
 
 def _rehearse_first_update(passes: Passes, micro_batches: MicroBatches) -> None:
@@ -148,6 +161,16 @@ def _rehearse_first_update(passes: Passes, micro_batches: MicroBatches) -> None:
     with closing(micro_batches.for_training(range(1))) as batches:
         replace(passes, loss_meter=meter, replayer=eager, noise=None).compute_gradients(batches, step=0)
     passes.task.zero_grad()
+
+
+def _strategy_options(recipe: Recipe, precision: str) -> StrategyOptions:
+    in_16_bits = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get
+    return StrategyOptions(
+        recipe.shard_size,
+        in_16_bits(precision),
+        in_16_bits(recipe.reduce_dtype),
+        timedelta(seconds=recipe.timeout_seconds),
+    )
 
 
 def _build_splitter(recipe: Recipe, cluster: Cluster) -> Splitter:

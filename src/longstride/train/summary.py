@@ -23,7 +23,7 @@ from longstride.train.support.storage import write_text
 
 def announce(run: Run, last_lines: list[str]) -> None:
     """The first rank of each node describes its node, and rank 0 describes the run."""
-    recipe, cluster, data, timeline = run.recipe, run.cluster, run.data, run.timeline
+    cluster, data = run.cluster, run.data
     optimizer, backend = run.updater.describe()
     if cluster.local_rank == 0:
         say(
@@ -32,25 +32,35 @@ def announce(run: Run, last_lines: list[str]) -> None:
         )
     if not cluster.is_main:
         return
-    weights = sum(parameter.numel() for parameter in run.passes.task.model.parameters())
-    passes = run.micro_batches.splitter.passes(min(timeline.batch_size, len(data.train)))
-    batch, strategy = timeline.describe_batch(), f" under {recipe.strategy}" if cluster.world_size > 1 else ""
-    if data.sequence_length:
-        batch += (
-            f" ({' and '.join(f'{size * data.sequence_length:,}' for size in recipe.batch_sizes)} tokens)"
-        )
     lines = [
-        f"{recipe.model.name} ({weights:,} weights, {_precision_of(run)}) on {recipe.data.name} "
-        f"({len(data.train):,} training and {len(data.test):,} {data.split} examples)",
+        f"{describe_model(run)} ({len(data.train):,} training and {len(data.test):,} {data.split} examples)",
         *data.notes,
         *run.notes,
         str(data.normalization or ""),
-        f"{optimizer}: {timeline.total:,} updates at {batch}, as {cluster.world_size} rank(s) x {passes} "
-        f"micro-batch(es){strategy}",
-        describe_scaling(recipe),
+        f"{optimizer}: {run.timeline.total:,} updates at {describe_batch(run)}",
+        describe_scaling(run.recipe),
         *last_lines,
     ]
     say("\n".join(filter(None, lines)))
+
+
+def describe_model(run: Run) -> str:
+    weights = sum(parameter.numel() for parameter in run.passes.task.model.parameters())
+    return f"{run.recipe.model.name} ({weights:,} weights, {_precision_of(run)}) on {run.recipe.data.name}"
+
+
+def describe_batch(run: Run) -> str:
+    """The batch, and how it is divided among the ranks."""
+    recipe, data, ranks, text = run.recipe, run.data, run.cluster.world_size, run.timeline.describe_batch()
+    if data.sequence_length:
+        text += f" ({' and '.join(f'{size * data.sequence_length:,}' for size in recipe.batch_sizes)} tokens)"
+    passes = run.micro_batches.splitter.passes(min(run.timeline.batch_size, len(data.train)))
+    text += f", as {ranks} rank(s) x {passes} micro-batch(es)"
+    if ranks > 1:
+        text += f" under {recipe.strategy}" + (
+            f" with shard_size {recipe.shard_size}" if recipe.shard_size else ""
+        )
+    return text
 
 
 def remove_results(folder: Path) -> None:
@@ -70,7 +80,7 @@ def remove_results(folder: Path) -> None:
 
 def write_results(run: Run, reporter: Reporter, folder: Path) -> dict[str, Any]:
     """Write the final weights and the plot, and return what result.json holds. Every rank calls this."""
-    recipe, progress, task, result = run.recipe, run.progress, run.evaluator.task, _result(run, folder)
+    recipe, progress, task, result = run.recipe, run.progress, run.evaluator.task, _gather_result(run, folder)
     run.evaluator.use_evaluation_weights()
     if run.passes.strategy.shards_weights:
         for state in run.updater.optimizer.state.values():
@@ -96,7 +106,7 @@ def write_results(run: Run, reporter: Reporter, folder: Path) -> dict[str, Any]:
     return result
 
 
-def _result(run: Run, folder: Path) -> dict[str, Any]:
+def _gather_result(run: Run, folder: Path) -> dict[str, Any]:
     progress, timeline, step = run.progress, run.timeline, run.progress.step
     stopped_by = "end" if step >= timeline.total else "max_steps"
     result: dict[str, Any] = {
@@ -106,7 +116,7 @@ def _result(run: Run, folder: Path) -> dict[str, Any]:
         "steps": step,
         "epochs": timeline.epochs_after(step),
         "examples_trained": timeline.examples_after(step),
-        "skipped_updates": step - run.updater.applied_updates(step),
+        "skipped_updates": run.skipped_updates(),
         "stopped_by": "target_accuracy" if progress.has_reached(run.recipe.target_accuracy) else stopped_by,
         "best": {"metric": run.best_metric, "value": progress.best_score, "step": progress.best_step},
         "batch_size": timeline.place(step - 1).size,
@@ -116,6 +126,7 @@ def _result(run: Run, folder: Path) -> dict[str, Any]:
         "precision": _precision_of(run),
         "cuda_graphs": run.passes.replayer.has_replayed,
         "seconds": round(progress.seconds, 3),
+        "peak_memory_gib": run.peak_memory.gather_gib(),
         "folder": str(folder),
     }
     if run.passes.noise is not None:

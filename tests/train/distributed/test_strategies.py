@@ -30,11 +30,13 @@ RECIPES = {
     "contrastive-compiled": BASE
     | CONTRASTIVE
     | {"model": f"{helpers.OWN}:net", "compile": True, "max_steps": 2},
+    "only-after-the-join": BASE
+    | {"model": f"{varying.__name__}:Bilinear", "loss": f"{varying.__name__}:matches_itself"},
     "class-weights": BASE | {"loss": f"{helpers.OWN}:WeightedLoss"},
     "clip": BASE | {"data": f"{varying.__name__}:captions", "model": f"{varying.__name__}:clip"},
 }
 LARGE = FSDP | {"large": True}
-WAYS = {"ddp": {}, "fsdp": FSDP, "large": LARGE}
+WAYS = {"ddp": {}, "zero2": FSDP | {"strategy": "zero2"}, "fsdp": FSDP, "large": LARGE}
 SKIPPING = ("skips-torch", "skips-python")
 
 

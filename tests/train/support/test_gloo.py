@@ -62,10 +62,10 @@ assert held_at_fork == [0], held_at_fork
 AT_FREEING = """
 import time, torch, torch.distributed as dist
 from longstride.train.distributed.cluster import Cluster
-from longstride.train.distributed.strategies import DDP
+from longstride.train.distributed.strategies import DDP, StrategyOptions
 
 dist.init_process_group("gloo")
-model = DDP(Cluster(torch.device("cpu"), dist.get_rank(), 2)).wrap(torch.nn.Linear(2, 2))
+model = DDP(Cluster(torch.device("cpu"), dist.get_rank(), 2), StrategyOptions()).wrap(torch.nn.Linear(2, 2))
 model(torch.ones(2)).sum().backward()
 time.sleep(0.5 if dist.get_rank() == 0 else 0)
 dist.all_reduce(torch.ones(8), async_op=True)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from longstride.train.distributed.cluster import Cluster
-from longstride.train.distributed.strategies import choose_strategy
+from longstride.train.distributed.strategies import StrategyOptions, choose_strategy
 from longstride.train.recipe.keys import validate
 from longstride.train.support import seeding
 from longstride.train.support.errors import Diverged, TrainingError
@@ -53,7 +53,9 @@ def on_device(request, monkeypatch):
 def assert_same_run(first, second):
     assert_same_weights(first, second, TOLERANCE)
     for key in ("batch_loss", "lr", "loss"):
-        assert logged(first, key) == pytest.approx(logged(second, key), rel=TOLERANCE, abs=0)
+        # A skipped update logs no loss.
+        values = [{step: value or 0 for step, value in logged(out, key).items()} for out in (first, second)]
+        assert values[0] == pytest.approx(values[1], rel=TOLERANCE, abs=0)
 
 
 def everything(**changes):
@@ -275,10 +277,27 @@ def test_two_ranks_under_ddp_replay_their_reductions(tmp_path, on_device):
     assert "because FSDP2" in seen_by_rank(tmp_path, "fsdp", 1)["error"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["skipped updates", "head", "capped head"])
+def test_skipped_updates_and_a_chunked_head_are_replayed(tmp_path, on_device, name):
+    if name == "skipped updates":
+        recipe = everything(epochs=4, batch_size=12, mixup=None, max_skipped_updates=2)
+        recipe["data"] = recipe["data"] | {"broken": [7]}
+    else:
+        gpt = {"name": "gpt", "vocab_size": 300, "layers": 1, "width": 8, "heads": 2}
+        gpt["logit_cap"] = 2.0 if name == "capped head" else None
+        recipe = table(epochs=7, data="tests.train.varying:tokens", model=gpt, eval_every="none")
+        recipe["optimizer"] = {"name": "sgd", "lr": 0.5}
+    run(tmp_path / "eager", on_device(recipe, cuda_graphs=False))
+    outcome = run(tmp_path / "replayed", on_device(recipe, cuda_graphs=True))
+    assert (outcome["cuda_graphs"], outcome["skipped_updates"]) == (True, 4 * (name == "skipped updates"))
+    assert_same_run(tmp_path / "replayed", tmp_path / "eager")
+
+
 def test_auto_leaves_ddp_alone(on_device):
     recipe, cluster = validate(table(model={"name": "mlp"}), ""), Cluster(torch.device("cuda"), 0, 2)
     with pytest.warns(UserWarning, match="have not been run under DDP"):
-        assert not wants_graphs(recipe, choose_strategy("ddp", cluster))
+        assert not wants_graphs(recipe, choose_strategy("ddp", cluster, StrategyOptions()))
 
 
 def test_a_subclass_of_our_optimizer_is_replayed_and_auto_asks_only_if_it_has_its_own_step(

@@ -4,6 +4,8 @@ The product takes float16, and computes only one triangle of its symmetric resul
 because torch's own kernels for mixed dtypes move one element at a time.
 """
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -116,12 +118,18 @@ _triangle = cached_launches(triangle, {"num_warps": 4, "num_stages": 3})
 _measure, _convert = cached_launches(measure), cached_launches(convert)
 
 
+@cache
+def _reaches_tensor_cores(device: torch.device) -> bool:
+    """Below sm_80, as on a T4 or a V100, only torch's product uses the tensor cores, so it is the quicker product."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def product(
     left: Tensor, right: Tensor, added: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0
 ) -> Tensor:
     count, side, depth = left.shape
     # A single tile has no other triangle to save, and the kernel's offsets within a matrix have 32 bits.
-    if side <= _TILE or side * depth >= 1 << 31:
+    if side <= _TILE or side * depth >= 1 << 31 or not _reaches_tensor_cores(left.device):
         return plain_product(left, right, added, alpha, beta)
     out = left.new_empty(count, side, side)
     tensors = left, right, out if added is None else added, out

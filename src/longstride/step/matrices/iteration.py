@@ -24,7 +24,7 @@ from longstride.rule.matrices import MatrixOptions, Polynomials
 _STEPS_ON_ONE_GRAM = (2, 3)
 # By step: a number below most eigenvalues of X·Xᵀ, once the first steps have raised them towards 1.
 _CENTRES = {3: 0.25, 4: 0.5}
-# A dead unit's momentum decays until its squares are subnormal, and a CPU multiplies those 50 times as slowly.
+# A dead unit's momentum decays until its squares are subnormal, and a CPU is 50 times as slow on subnormals.
 _NEGLIGIBLE = 1e-15
 # Between these sizes, float32 can add up the squares of a matrix without overflow, and loses none that matter.
 _SMALL, _LARGE = 1e-12, 1e12

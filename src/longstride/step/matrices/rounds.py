@@ -74,7 +74,9 @@ class ReplicatedRound(Round):
             for owner, share in enumerate(self._by_owner)
             if len(share)
         ]
-        all_reduce_second_moments(self._matrices, self._stacks, tensors, self._group, self.scratch[0].device)
+        all_reduce_second_moments(
+            self._matrices, self._stacks, tensors, [self._group], self.scratch[0].device
+        )
         for work in sending:
             work.wait()
 
@@ -90,7 +92,11 @@ def balance(matrices: Sequence[Matrix], candidates: Sequence[Sequence[int]], ran
 
 
 def all_reduce_second_moments(
-    matrices: Sequence[Matrix], own: Sequence[Stack], tensors: Sequence[Any], group: Any, device: torch.device
+    matrices: Sequence[Matrix],
+    own: Sequence[Stack],
+    tensors: Sequence[Any],
+    groups: Sequence[Any],
+    device: torch.device,
 ) -> None:
     """Give every rank the second moments that each matrix's owner has advanced, so that any rank can save them."""
 
@@ -110,5 +116,6 @@ def all_reduce_second_moments(
         [places[matrix.entry.position][matrix.moments] for matrix in mine],
         [matrix.second_moment(tensors) for matrix in mine],
     )
-    dist.all_reduce(joined, group=group)  # All ranks but one add zeros, which is exact.
+    for group in groups:
+        dist.all_reduce(joined, group=group)  # All ranks but one add zeros, which is exact.
     _torch.copy_all(moments, list(places.values()))

@@ -1,20 +1,19 @@
 """The round of the weights on one device mesh: each matrix goes to one rank, and its update comes back."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from longstride import _torch
 from longstride.step.matrices.rounds import Round, all_reduce_second_moments, balance
+from longstride.step.matrices.routes import AllToAll, Pair, Route
 from longstride.step.matrices.stacks import Matrix, lay_out, room_for
 from longstride.step.shard_slices import ShardSlice, chunk, overlap, within
-
-_own_groups: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
 
 
 class _Job(NamedTuple):
@@ -36,9 +35,9 @@ class ShardedRound(Round):
         key, mesh = shards[0].key, shards[0].mesh
         scratch = key.new_scratch(room_for(shards))
         super().__init__(lay_out(shards, scratch), scratch)
-        self._shards, self._group, self._device = shards, _group_of(mesh), torch.device(mesh.device_type)
-        ranks = [dist.get_group_rank(self._group, rank) for rank in mesh.mesh.flatten().tolist()]
-        me, matrices, jobs, own_slices = dist.get_rank(self._group), [], [], []
+        self._shards, self._route, self._device = shards, Route(mesh), torch.device(mesh.device_type)
+        ranks, me = self._route.ranks, self._route.me
+        matrices, jobs, own_slices = [], [], []
         for shard in shards:
             by_rank = tuple(region for _, region in sorted(zip(ranks, shard.slices, strict=True)))
             shape = tuple(max(region[dim].stop for region in by_rank) for dim in range(len(by_rank[0])))
@@ -55,10 +54,14 @@ class ShardedRound(Round):
         self._stacks = lay_out(mine, self.scratch[-1])
         wholes = {id(matrix): whole for stack in self._stacks for matrix, whole in stack.items()}
         kept: dict[int, Tensor] = {}
-        self._there, self._back = (_Transfer(self._group, self._device, key.dtype, kept) for _ in range(2))
+        self._there, self._back = (_Transfer(self._route, self._device, key.dtype, kept) for _ in range(2))
         for matrix, job, own_slice, owner in zip(matrices, jobs, own_slices, owners, strict=True):
             for region, holders in job.pieces:
                 sender = owner if owner in holders else holders[owner % len(holders)]
+                size = math.prod(map(len, region))
+                self._there.sizes[sender, owner] += size
+                for holder in holders:
+                    self._back.sizes[owner, holder] += size
                 if me in holders:
                     held = self.directions[matrix.entry.position][within(region, own_slice)]
                     if me == sender:
@@ -74,7 +77,7 @@ class ShardedRound(Round):
         self._there.run()
         super().orthogonalise(tensors, skip)
         self._back.run()
-        all_reduce_second_moments(self._shards, self._stacks, tensors, self._group, self._device)
+        all_reduce_second_moments(self._shards, self._stacks, tensors, self._route.groups, self._device)
 
 
 @cache
@@ -105,21 +108,29 @@ def _matrix_in(shard: Matrix, shape: tuple[int, ...], region: ShardSlice) -> Mat
 class _Transfer:
     """One all-to-all. Each of its lists has, for every rank, the views that go to it or come from it.
 
+    `sizes` has the number of elements for every pair of ranks, since this rank may have to relay their pieces.
     `kept` holds its two buffers on a CPU, where new buffers would be faulted in page by page at every step.
     """
 
-    def __init__(self, group: Any, device: torch.device, dtype: torch.dtype, kept: dict[int, Tensor]) -> None:
-        self._group, self._device, self._dtype, self._kept = group, device, dtype, kept
-        self.outgoing: list[list[Tensor]] = [[] for _ in range(dist.get_world_size(group))]
+    def __init__(
+        self, route: Route, device: torch.device, dtype: torch.dtype, kept: dict[int, Tensor]
+    ) -> None:
+        self._route, self._device, self._dtype, self._kept = route, device, dtype, kept
+        self.outgoing: list[list[Tensor]] = [[] for _ in route.ranks]
         self.incoming: list[list[Tensor]] = [[] for _ in self.outgoing]
+        self.sizes: Counter[Pair] = Counter()
+
+    @cached_property
+    def _all_to_all(self) -> AllToAll:
+        return self._route.all_to_all(self.sizes)
 
     def run(self) -> None:
-        me = dist.get_rank(self._group)
+        me = self._route.me
         _torch.copy_all(self.incoming[me], self.outgoing[me])
         sent, sent_sizes, places, pieces = self._buffer(0, self.outgoing, me)
         _torch.copy_all(places, pieces)
         received, received_sizes, places, pieces = self._buffer(1, self.incoming, me)
-        dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=self._group)
+        self._all_to_all(received, sent, received_sizes, sent_sizes)
         _torch.copy_all(pieces, places)
 
     def _buffer(
@@ -137,17 +148,3 @@ class _Transfer:
         buffer = buffer[: sum(sizes)]
         flat = buffer.split_with_sizes([piece.numel() for piece in pieces])
         return buffer, sizes, list(map(Tensor.view_as, flat, pieces)), pieces
-
-
-def _group_of(mesh: Any) -> Any:
-    """A process group of all the mesh's ranks. Making a new group is a collective of those ranks."""
-    axes = [axis for axis in range(mesh.ndim) if mesh.size(axis) > 1]
-    if len(axes) == 1:
-        return mesh.get_group(axes[0])
-    if mesh.size() == dist.get_world_size():
-        return dist.group.WORLD
-    # The mesh may be one stage of a pipeline. The other ranks are busy, so only the mesh's ranks make the group.
-    ranks, known = tuple(sorted(mesh.mesh.flatten().tolist())), _own_groups.setdefault(dist.group.WORLD, {})
-    if ranks not in known:
-        known[ranks] = dist.new_group(list(ranks), use_local_synchronization=True)
-    return known[ranks]

@@ -51,6 +51,10 @@ class Splitter:
     def passes(self, batch_size: int) -> int:
         return math.ceil(batch_size / (self.world_size * self.micro_batch_size))
 
+    def divides(self, batch_size: int) -> bool:
+        """Whether a batch of this size has several micro-batches, on one rank or on several."""
+        return self.world_size > 1 or self.micro_batch_size < batch_size
+
     def split(self, batch: np.ndarray, epoch: int) -> Iterator[MicroBatchSpec]:
         passes = self.passes(len(batch))
         # The first `larger` micro-batches have one example more than `size`.

@@ -44,6 +44,14 @@ class MicroBatches:
         specs = (spec for batch in batches for spec in splitter.split(batch, epoch=0))
         return self._load(examples, specs, mixer=None)
 
+    def can_use_workers(self) -> bool:
+        """Training examples that are tensors on the device are indexed there, without any loader."""
+        if (in_memory := fetching.InMemory.of(self.data.train)) is None:
+            return True
+        if self.device.type == "cuda":
+            return not _fits_on_gpu(in_memory.source.tensors, self.device)
+        return self.device.type != "cpu"
+
     def _load(
         self, examples: Examples, specs: Iterable[MicroBatchSpec], mixer: Mixer | None
     ) -> Generator[MicroBatch, None, None]:

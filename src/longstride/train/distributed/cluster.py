@@ -1,6 +1,7 @@
 """This process's place among the ranks: its device, and the few messages that ranks exchange.
 
-`sum`, `gather`, `broadcast` and `fail_on_all_ranks` are collectives, so every rank must call them in the same order.
+`sum`, `maximum`, `gather`, `gather_local_ranks`, `broadcast` and `fail_on_all_ranks` are collectives, so every rank
+must call them in the same order.
 """
 
 import socket
@@ -48,12 +49,21 @@ class Cluster:
         dist.all_reduce(total, group=self.host_group)
         return total.tolist()
 
+    def maximum(self, value: float) -> float:
+        largest = torch.tensor(value, dtype=torch.float64, device="cpu")
+        if self.world_size > 1:
+            dist.all_reduce(largest, dist.ReduceOp.MAX, self.host_group)
+        return largest.item()
+
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, on every rank."""
         values = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value, group=self.host_group)
         return values
+
+    def gather_local_ranks(self) -> list[int]:
+        return self.gather(self.local_rank)
 
     def broadcast(self, value: T) -> T:
         """Return rank 0's value."""

@@ -15,18 +15,33 @@ _POLL_SECONDS = 0.01
 
 def open_store(placement: Placement, timeout: timedelta) -> Any:
     """A store that all ranks share, and that holds no key of an earlier attempt."""
-    for variable, default in (("MASTER_ADDR", placement.address), ("MASTER_PORT", placement.port)):
+    for variable, default, value in (
+        ("MASTER_ADDR", placement.address, "the address of rank 0's host"),
+        ("MASTER_PORT", placement.port, "a port that no other job uses on rank 0's host"),
+    ):
         if default is None and variable not in os.environ:
             raise TrainingError(
                 f"{placement.launcher} has started {placement.world_size} ranks, but they do not know where to "
-                f"meet. Set {variable} for all of them; the address is that of rank 0's host."
+                f"meet. Set {variable} for all of them, to {value}."
             )
         os.environ.setdefault(variable, str(default))
     store, _, _ = next(dist.rendezvous("env://", placement.rank, placement.world_size, timeout=timeout))
     store = dist.PrefixStore("longstride", store)
     is_main = placement.rank == 0
+    if placement.job is not None and os.environ["MASTER_PORT"] == str(placement.port):
+        _check_job(store, placement.job, is_main)
     attempt = _hand_out_attempt(store, placement.world_size, timeout) if is_main else _ask_for_attempt(store)
     return dist.PrefixStore(f"attempt/{attempt}", store)
+
+
+def _check_job(store: Any, job: str, is_main: bool) -> None:
+    """Two jobs may get the same default port by chance. A rank must then stay out of the other job."""
+    if is_main:
+        store.set("job", job)
+    elif store.get("job").decode() != job:
+        raise TrainingError(
+            f"Another job uses port {os.environ['MASTER_PORT']}. Set MASTER_PORT to a free port."
+        )
 
 
 def _hand_out_attempt(store: Any, world_size: int, timeout: timedelta) -> int:

@@ -1,4 +1,4 @@
-"""Sending tensors between rank 0 and the other ranks. Every rank calls each of these functions."""
+"""Sending tensors between the ranks. Every rank calls each of these functions."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -46,6 +46,20 @@ def broadcast_into(target: Tensor, source: Tensor, cluster: Cluster) -> None:
         sharded = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
         target, whole = _torch.local_shards([target, sharded])
     target.copy_(whole)
+
+
+@torch.no_grad()
+def average_gradients(params: Iterable[Tensor], cluster: Cluster) -> None:
+    """Average small gradients over the ranks, in one message for each dtype. A missing gradient counts as zeros."""
+    by_dtype: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    for param in params:
+        by_dtype[param.dtype].append(param)
+    for alike in by_dtype.values():
+        gradients = [torch.zeros_like(param) if param.grad is None else param.grad for param in alike]
+        joined = torch.cat([gradient.reshape(-1) for gradient in gradients]) / cluster.world_size
+        dist.all_reduce(joined)
+        for param, part in zip(alike, joined.split([param.numel() for param in alike]), strict=True):
+            param.grad = part.view(param.shape)
 
 
 @torch.no_grad()

@@ -58,15 +58,34 @@ class Block(nn.Module):
         return hidden + self.down(activations * activations)
 
 
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    return logits if cap is None else cap * (logits.float() / cap).tanh()
+
+
+class CappedLinear(nn.Linear):
+    """The head. It applies the cap itself, so that a loss can take the place of the head and its cap together."""
+
+    def __init__(self, width: int, vocab_size: int, cap: float | None) -> None:
+        super().__init__(width, vocab_size, bias=False)
+        self.cap = cap
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return capped(super().forward(hidden), self.cap)
+
+
 class GPT(nn.Module):
     """Maps tokens of the shape (batch, positions) to the logits of each position's next token."""
 
     def __init__(self, vocab_size: int, layers: int, width: int, heads: int, logit_cap: float | None) -> None:
         super().__init__()
-        self.pairs, self.logit_cap = width // heads // 2, logit_cap
+        self.pairs = width // heads // 2
         self.embedding = nn.Embedding(vocab_size, width)
         self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
-        self.norm, self.head = nn.RMSNorm(width, _EPS), nn.Linear(width, vocab_size, bias=False)
+        self.norm, self.head = nn.RMSNorm(width, _EPS), CappedLinear(width, vocab_size, logit_cap)
+
+    def get_output_embeddings(self) -> nn.Module:
+        """Name the head, as the models of transformers do."""
+        return self.head
 
     def forward(self, tokens: Tensor) -> Tensor:
         positions, pairs = (
@@ -77,8 +96,7 @@ class GPT(nn.Module):
         hidden, cos, sin = self.embedding(tokens), angles.cos(), angles.sin()
         for block in self.blocks:
             hidden = block(hidden, cos, sin)
-        logits = self.head(self.norm(hidden))
-        return logits if self.logit_cap is None else self.logit_cap * (logits.float() / self.logit_cap).tanh()
+        return self.head(self.norm(hidden))
 
 
 def gpt(

@@ -1,17 +1,17 @@
 """Observes whether a language model is causal, and refuses a model that does not suit its objective."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
-from longstride.train.data.base import Data, Misread, explaining_misreads
+from longstride.train.data.base import Data, Misread
 from longstride.train.model.pretrained import PretrainedVocabulary
-from longstride.train.recipe.keys import Recipe
 from longstride.train.support.errors import TrainingError
 
 Context = Literal["earlier", "later", "none"]
@@ -21,13 +21,14 @@ Context = Literal["earlier", "later", "none"]
 _NEARLY_ZERO = 1e-3
 
 
-def check_suits_text(recipe: Recipe, model: nn.Module, tokens: Tensor, data: Data, resuming: bool) -> None:
-    """Refuse a model that would run on the data, and learn something else than was meant."""
-    with explaining_misreads(resuming), torch.no_grad():
-        _check_suits_text(recipe.model.name, model, tokens, data)
+@torch.no_grad()
+def check_suits_text(
+    name: str, model: nn.Module, tokens: Tensor, data: Data, precision: torch.dtype, head_size: int | None
+) -> None:
+    """Refuse a model that would run on the data, and learn something else than was meant.
 
-
-def _check_suits_text(name: str, model: nn.Module, tokens: Tensor, data: Data) -> None:
+    `head_size` is the model's vocabulary, if the model skips its head and returns hidden states.
+    """
     assert data.vocab_size is not None
     vocab_size, predicts_next = data.vocab_size, data.sequence_length is not None
     # A library's pretrained model was checked before the data was read.
@@ -35,12 +36,18 @@ def _check_suits_text(name: str, model: nn.Module, tokens: Tensor, data: Data) -
         vocabulary.check(data.text.tokenizer, vocab_size)
     if not isinstance(tokens, Tensor):
         return
-    outputs = _predict(model, tokens[:1])
-    if predicts_next and outputs is not None and outputs.ndim == 3 and 1 < outputs.shape[2] < vocab_size:
+    precision = _widest_precision(model, tokens[:1], precision)
+    if (
+        head_size is None
+        and (outputs := _predict(model, tokens[:1], precision)) is not None
+        and outputs.ndim == 3
+    ):
+        head_size = outputs.shape[2]
+    if predicts_next and head_size is not None and 1 < head_size < vocab_size:
         raise TrainingError(
-            f"The model has a vocabulary of {outputs.shape[2]:,} tokens, but the data's has {vocab_size:,}."
+            f"The model has a vocabulary of {head_size:,} tokens, but the data's has {vocab_size:,}."
         )
-    context = observe_context(model, tokens[:1], vocab_size)
+    context = observe_context(model, tokens[:1], vocab_size, precision)
     if predicts_next and context == "later":
         raise Misread(
             f"{name} sees the tokens after each position, so it would copy the next token and not "
@@ -56,20 +63,31 @@ def _check_suits_text(name: str, model: nn.Module, tokens: Tensor, data: Data) -
         )
 
 
+def _widest_precision(model: nn.Module, tokens: Tensor, of_run: torch.dtype) -> torch.dtype:
+    """Float32 shows the smallest influences. But FlashAttention refuses it, and FSDP2 may gather 16-bit weights."""
+    if of_run != torch.float32 and not isinstance(model, FSDPModule):
+        with suppress(Exception):
+            _predict(model, tokens, torch.float32)
+            return torch.float32
+    return of_run
+
+
 @torch.no_grad()
-def observe_context(model: nn.Module, tokens: Tensor, vocab_size: int) -> Context | None:
+def observe_context(
+    model: nn.Module, tokens: Tensor, vocab_size: int, precision: torch.dtype = torch.float32
+) -> Context | None:
     """Change some tokens, and see which outputs change. Return None unless each position has an output."""
     length = tokens.shape[1]
-    if length < 2 or _predict(model, tokens) is None:  # This also gives lazy layers their shapes.
+    if length < 2 or _predict(model, tokens, precision) is None:  # This also gives lazy layers their shapes.
         return None
     with _zero_weights_randomized(model):
-        outputs = _predict(model, tokens)
+        outputs = _predict(model, tokens, precision)
         assert outputs is not None
 
         def influence(changed: slice, watched: slice) -> float:
             others = tokens.clone()
             others[:, changed] = (others[:, changed] + 1) % vocab_size
-            moved = _predict(model, others)
+            moved = _predict(model, others, precision)
             assert moved is not None
             return _largest(moved[:, watched] - outputs[:, watched])
 
@@ -79,10 +97,16 @@ def observe_context(model: nn.Module, tokens: Tensor, vocab_size: int) -> Contex
         cuts = sorted({half, min(half + 1, length - 1)})
         on_earlier = max(influence(slice(cut, None), slice(cut)) for cut in cuts)
     # Later tokens may change the rounding even in a causal model: a mixture of experts groups tokens by expert.
-    dtypes = {outputs.dtype, *(param.dtype for param in model.parameters() if param.is_floating_point())}
+    dtypes = {
+        outputs.dtype,
+        precision,
+        *(param.dtype for param in model.parameters() if param.is_floating_point()),
+    }
     eps = max(torch.finfo(dtype).eps for dtype in dtypes)
     rounding = min(8 * eps, 1e-5) * _largest(outputs)
-    if on_earlier > max(rounding, (1e-3 if eps < 1e-6 else 0.02) * on_later):
+    # In 16 bits, another rounding moves an output by a step or two. A model that looks ahead moves it by far more.
+    regrouping = min(2 * eps * _largest(outputs), 0.25 * on_later)
+    if on_earlier > max(rounding, regrouping, (1e-3 if eps < 1e-6 else 0.02) * on_later):
         return "later"
     return "earlier" if on_later > rounding else "none"
 
@@ -92,12 +116,16 @@ def _largest(values: Tensor) -> float:
     return values.nan_to_num(0, 0, 0).abs().max().item()
 
 
-def _predict(model: nn.Module, tokens: Tensor) -> Tensor | None:
+def _predict(model: nn.Module, tokens: Tensor, precision: torch.dtype) -> Tensor | None:
     """Return the output for each position, in evaluation mode. Every call draws the same random numbers."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        with torch.random.fork_rng([tokens.device] if tokens.is_cuda else []):
+        is_mixed = precision != torch.float32
+        with (
+            torch.random.fork_rng([tokens.device] if tokens.is_cuda else []),
+            torch.autocast(tokens.device.type, precision) if is_mixed else nullcontext(),
+        ):
             outputs: Any = model(tokens)
     finally:
         for module, is_training in modes.items():

@@ -8,6 +8,7 @@ In every update and evaluation:
    micro-batches and ranks to the mean of the whole batch.
 4. A coupled loss, such as a contrastive loss, is no such mean. Each micro-batch then runs only up to a `join_point`,
    and `whole_batch` goes on from there with the values of all micro-batches. `layout` concatenates those values.
+5. A language model skips its `head`, and `chunked` computes the loss without ever holding all the logits.
 
 Once, before the first update, `dry_run` finds out which of these cases applies, and records that in `task.Objective`.
 """

@@ -50,9 +50,12 @@ class Measure:
         return self.without_options in METRICS.values()
 
     @property
+    def label_smoothing(self) -> float:
+        return getattr(self.function, "keywords", {}).get("label_smoothing", 0.0)
+
+    @property
     def is_plain_cross_entropy(self) -> bool:
-        options = getattr(self.function, "keywords", {})
-        return self.without_options is cross_entropy and not options.get("label_smoothing")
+        return self.without_options is cross_entropy and not self.label_smoothing
 
     def targets_from(self, targets: Any) -> Any:
         if self.padding != IGNORED:
@@ -64,7 +67,7 @@ class Measure:
         return values if isinstance(values, Tensor) else torch.from_numpy(np.asarray(values, np.float64))
 
 
-def _mean_per_example(values: Tensor, targets: Tensor) -> Tensor:
+def mean_per_example(values: Tensor, targets: Tensor) -> Tensor:
     """Average over each example's counted targets."""
     if targets.ndim == 1:
         return values
@@ -79,7 +82,7 @@ def cross_entropy(
     loss = partial(functional.cross_entropy, reduction="none", label_smoothing=label_smoothing)
     if targets.is_floating_point():
         return loss(outputs, targets)
-    return _mean_per_example(loss(outputs.flatten(0, -2), targets.flatten().long()), targets)
+    return mean_per_example(loss(outputs.flatten(0, -2), targets.flatten().long()), targets)
 
 
 def mean_squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -88,12 +91,12 @@ def mean_squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
 
 
 def accuracy(outputs: Tensor, targets: Tensor) -> Tensor:
-    return _mean_per_example((outputs.argmax(-1) == targets).float(), targets)
+    return mean_per_example((outputs.argmax(-1) == targets).float(), targets)
 
 
 def top5_accuracy(outputs: Tensor, targets: Tensor) -> Tensor:
     best = outputs.topk(min(5, outputs.shape[-1])).indices
-    return _mean_per_example((best == targets.unsqueeze(-1)).any(-1).float(), targets)
+    return mean_per_example((best == targets.unsqueeze(-1)).any(-1).float(), targets)
 
 
 LOSSES: dict[str, Callable[..., Tensor]] = {"cross-entropy": cross_entropy, "mse": mean_squared_error}
@@ -101,7 +104,7 @@ METRICS: dict[str, Callable[..., Tensor]] = {"accuracy": accuracy, "top5-accurac
 _NAMES_IN_REPORTS = {
     *("loss", "examples", "step", "epoch", "lr", "batch_loss", "examples_per_second", "split", "steps"),
     *("epochs", "skipped_updates", "stopped_by", "best", "batch_size", "world_size", "backend", "device"),
-    *("precision", "seconds", "folder", "noise_scale", "examples_trained", "cuda_graphs"),
+    *("precision", "seconds", "folder", "noise_scale", "examples_trained", "cuda_graphs", "peak_memory_gib"),
 }
 
 

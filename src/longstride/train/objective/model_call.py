@@ -20,12 +20,14 @@ class Prediction(NamedTuple):
         own_loss: The loss that the model has computed, without the penalty. It is None unless the run trains on it.
         penalty: What the model adds to the loss in training, such as its routers' balancing loss.
         auxiliary: Pairs of a weight and the logits of an auxiliary head, which get the recipe's loss too.
+        skips_head: Whether `outputs` are the hidden states that the model's head would have turned into logits.
     """
 
     outputs: Any
     own_loss: Tensor | None = None
     penalty: Tensor | None = None
     auxiliary: tuple[tuple[float, Tensor], ...] = ()
+    skips_head: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class ModelCall:
             keywords = dict(targets) if self.passes == "keywords" else {"return_loss": True}
         return model(**inputs | keywords) if isinstance(inputs, dict) else model(inputs, **keywords)
 
-    def prediction(self, output: Any) -> Prediction:
+    def prediction(self, output: Any, skips_head: bool = False) -> Prediction:
         fields = ((weight, getattr(output, name, None)) for name, weight in self.penalties.items())
         terms = [weight * value for weight, value in fields if value is not None]
         penalty = sum(terms[1:], terms[0]) if terms else None
@@ -67,7 +69,12 @@ class ModelCall:
         auxiliary: Any = ()
         if weight := _WEIGHTS_OF_AUXILIARY_HEADS.get(type(output).__name__):
             auxiliary = tuple((weight, logits) for logits in output[1:] if logits is not None)
-        return Prediction(getattr(output, "logits", output), own_loss, penalty, auxiliary)
+        return Prediction(getattr(output, "logits", output), own_loss, penalty, auxiliary, skips_head)
+
+
+def is_encoder_decoder(model: nn.Module) -> bool:
+    """Whether the model's configuration declares an encoder and a decoder, as in transformers."""
+    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
 
 
 def shifted(targets: Tensor, steps: int = 1) -> Tensor:

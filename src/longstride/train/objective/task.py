@@ -1,14 +1,16 @@
 """A model together with its loss: the one place where a forward pass becomes a number."""
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from longstride.train.model import modes
 from longstride.train.objective.averaging import OverExamples, OverTargets, WeightedSum, are_whole_numbers
+from longstride.train.objective.head import PlainHead
 from longstride.train.objective.join_point import JoinPoint, copied
 from longstride.train.objective.losses import Measure
 from longstride.train.objective.model_call import ModelCall, Prediction
@@ -23,6 +25,7 @@ class Objective:
         is_coupled: Whether training computes the loss on a whole global batch.
         on_whole_batches: The names of the measures that an evaluation computes on whole global batches.
         has_perplexity: Whether the loss is the plain cross-entropy of tokens.
+        head: The model's head, if the loss can take its place.
     """
 
     measures: dict[str, Measure]
@@ -31,6 +34,7 @@ class Objective:
     on_whole_batches: frozenset[str] = frozenset()
     join_point: JoinPoint = field(default_factory=JoinPoint)
     has_perplexity: bool = False
+    head: PlainHead | None = None
 
     @property
     def loss(self) -> Measure:
@@ -67,34 +71,43 @@ class Task(nn.Module):
         return self.training_loss(self.predict(inputs, targets), targets)
 
     def predict(self, inputs: Any, targets: Any) -> Prediction:
-        return self.objective.call.prediction(self.call_model(inputs, targets))
+        return self.objective.call.prediction(self.call_model(inputs, targets), self.skipped_head is not None)
 
     def call_model(self, inputs: Any, targets: Any) -> Any:
-        with self.autocast():
+        with self.autocast(), self.skipping_head():
             return self.objective.call.run(self.model, inputs, targets)
 
     def training_loss(self, prediction: Prediction, targets: Any) -> WeightedSum:
         """The loss, with the terms that only training adds."""
-        total, weight = self.measure("loss", prediction, targets, torch.float32)
+        total, weight = self._measure("loss", prediction, targets, torch.float32)
         for share, logits in prediction.auxiliary:
-            total = total + share * self.measure("loss", Prediction(logits), targets, torch.float32).sum
+            total = total + share * self._measure("loss", Prediction(logits), targets, torch.float32).sum
         if prediction.penalty is not None:
             total = total + prediction.penalty * weight
         return WeightedSum(total, weight)
 
-    def measure(self, name: str, prediction: Prediction, targets: Any, dtype: torch.dtype) -> WeightedSum:
+    def _measure(self, name: str, prediction: Prediction, targets: Any, dtype: torch.dtype) -> WeightedSum:
         measure = self.objective.measures[name]
         if name == "loss" and prediction.own_loss is not None:
             values, targets = prediction.own_loss, self.objective.call.labels_from(targets)
         else:
-            targets = measure.targets_from(targets)
+            targets, head = measure.targets_from(targets), self.objective.head
             with self.autocast():
-                values = measure.values(prediction.outputs, targets)
-        if dtype == torch.float64 and values.device.type == "xla":
-            values = values.cpu()  # A TPU has no float64.
-        # mixup turns class numbers into probabilities.
-        averaging = measure.averaging if are_whole_numbers(targets) else OverExamples()
-        return averaging.weighted_sum(values.to(dtype), targets)
+                if head is not None and prediction.skips_head:
+                    values = head.mean_loss(self.model, prediction.outputs, targets, measure)
+                else:
+                    values = measure.values(prediction.outputs, targets)
+        return _weighted_sum(measure, values, targets, dtype)
+
+    def score(self, names: Collection[str], prediction: Prediction, targets: Any) -> dict[str, WeightedSum]:
+        """Compute measures for an evaluation. In float64, any count of right answers is exact."""
+        head, measures = self.objective.head, {name: self.objective.measures[name] for name in names}
+        if head is None or not prediction.skips_head:
+            return {name: self._measure(name, prediction, targets, torch.float64) for name in names}
+        targets = self.objective.loss.targets_from(targets)
+        with self.autocast():
+            values = head.means_per_example(self.model, prediction.outputs, targets, measures)
+        return {name: _weighted_sum(measures[name], values[name], targets, torch.float64) for name in names}
 
     def until_join(self, inputs: Any, targets: Any, point: JoinPoint | None = None) -> Any:
         """Run a micro-batch, and return its values at the join point. At the model's output they are a `Prediction`."""
@@ -120,6 +133,28 @@ class Task(nn.Module):
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(self._device_type, self.dtype)
 
+    def skipping_head(self) -> AbstractContextManager[Any]:
+        """Inside this context, the model returns its last hidden states if it has a `skipped_head`."""
+        return nullcontext() if (head := self.skipped_head) is None else head.skipped(self.model)
+
+    @property
+    def skipped_head(self) -> PlainHead | None:
+        """The model's head, if it is skipped in the task's present mode."""
+        head = self.objective.head
+        return head if head is not None and (self.training or head.in_evaluation) else None
+
+    @property
+    def skipped_head_size(self) -> int | None:
+        if (head := self.skipped_head) is None:
+            return None
+        layer: Any = self.model.get_submodule(head.name)
+        return layer.out_features
+
+    def use_head(self, head: PlainHead | None) -> None:
+        self.objective.head = head
+        if head is not None:
+            head.install(self.model)
+
     @property
     def joins_inside_model(self) -> bool:
         return bool(self.objective.join_point.modules)
@@ -140,6 +175,7 @@ class Task(nn.Module):
     def with_model(self, model: nn.Module) -> "Task":
         other = Task(model, self.objective.loss.function, torch.device(self._device_type), "float32")
         other.objective, other.dtype = self.objective, self.dtype
+        other.use_head(self.objective.head)
         return other
 
     def move_objective_to(self, device: torch.device) -> None:
@@ -170,3 +206,11 @@ class Task(nn.Module):
     @property
     def loss_name(self) -> str:
         return "recipe_loss" if hasattr(self.model, "loss") else "loss"
+
+
+def _weighted_sum(measure: Measure, values: Tensor, targets: Any, dtype: torch.dtype) -> WeightedSum:
+    if dtype == torch.float64 and values.device.type == "xla":
+        values = values.cpu()  # A TPU has no float64.
+    # mixup turns class numbers into probabilities.
+    averaging = measure.averaging if are_whole_numbers(targets) else OverExamples()
+    return averaging.weighted_sum(values.to(dtype), targets)

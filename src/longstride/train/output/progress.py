@@ -16,6 +16,7 @@ class Progress:
     scored_at: int | None = None
     best_score: float | None = None
     best_step: int | None = None
+    skipped_in_a_row: int = 0
 
     @property
     def is_best(self) -> bool:

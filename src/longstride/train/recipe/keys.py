@@ -13,6 +13,7 @@ from longstride.train.recipe.timeline import Timeline
 from longstride.train.recipe.values import (
     AutoOrBool,
     Count,
+    CountOrNode,
     ExamplesOrShare,
     Folded,
     Integer,
@@ -20,6 +21,7 @@ from longstride.train.recipe.values import (
     Names,
     Precision,
     Real,
+    ReduceDtype,
     SizeOrStages,
     UpdatesOrTokens,
     fold,
@@ -168,6 +170,8 @@ class Recipe(BaseModel):
     """What the loss and the metrics are means over. "auto" takes tokens where the targets are sequences."""
     coupled_loss: Annotated[AutoOrBool, MAY_CHANGE, CHANGES_SCORES] = "auto"
     """Whether the loss is computed on the outputs of the whole global batch, or within each micro-batch."""
+    max_skipped_updates: Annotated[Integer, Field(ge=0, lt=2**53), MAY_CHANGE] = 0
+    """How many updates in a row may be skipped because their gradient or loss is not finite."""
 
     device: Annotated[Literal["auto", "cpu", "cuda", "xla"], Folded, MAY_CHANGE] = "auto"
     """Where to train. "auto" takes a GPU if there is one."""
@@ -181,8 +185,12 @@ class Recipe(BaseModel):
     """Whether `torch.compile` compiles the model and its loss."""
     activation_checkpointing: Annotated[bool, MAY_CHANGE, SAME_RESULT] = False
     """Whether to save memory by computing each block's activations again in the backward pass."""
-    strategy: Annotated[Literal["ddp", "fsdp"], Folded, MAY_CHANGE] = "ddp"
+    strategy: Annotated[Literal["ddp", "zero2", "fsdp"], Folded, MAY_CHANGE] = "ddp"
     """How the model is spread over the ranks."""
+    shard_size: Annotated[CountOrNode | None, MAY_CHANGE] = None
+    """Shard within groups of so many ranks, or within each "node", and replicate between the groups."""
+    reduce_dtype: Annotated[ReduceDtype, MAY_CHANGE] = "float32"
+    """The dtype that float32 gradients travel in."""
     sync_batch_norm: Annotated[bool, MAY_CHANGE] = False
     """Whether batch norm takes its statistics over all ranks."""
     find_unused_parameters: Annotated[bool, MAY_CHANGE] = False
@@ -286,6 +294,8 @@ class Recipe(BaseModel):
                 raise ValueError(f"{key} {NEEDS_SEQUENCE_LENGTH}.")
         if self.log is not None and ":" not in self.log:
             raise ValueError(f"log names a function of your own, as module:function, and not {self.log!r}.")
+        if self.shard_size is not None and self.strategy == "ddp":
+            raise ValueError('shard_size needs a strategy that shards. Set strategy = "zero2" or "fsdp".')
         if self.compile and self.device == "xla":
             raise ValueError('device = "xla" compiles the model by itself. Leave out compile = true.')
         if self.mlperf_log is not None and len(self.batch_sizes) > 1:

@@ -86,6 +86,15 @@ def _precision(value: Any) -> Any:
     return {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(str(fold(value)), fold(value))
 
 
+def _count_or_node(value: Any) -> int | str:
+    if fold(value) == "node":
+        return "node"
+    try:
+        return _count(value)
+    except ValueError:
+        raise ValueError('must be a whole number above 0, or "node"') from None
+
+
 def _auto_or_bool(value: Any) -> Any:
     value = plain_value(fold(value))
     if value != "auto" and not isinstance(value, bool):
@@ -102,5 +111,7 @@ UpdatesOrTokens = Annotated[int | str, BeforeValidator(_updates_or_tokens)]
 ExamplesOrShare = Annotated[int | str, BeforeValidator(_examples_or_share)]
 SizeOrStages = Annotated[int | list[list[Any]], BeforeValidator(_size_or_stages)]
 Precision = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_precision)]
+ReduceDtype = Annotated[Literal["float32", "bfloat16"], BeforeValidator(_precision)]
+CountOrNode = Annotated[int | str, BeforeValidator(_count_or_node)]
 AutoOrBool = Annotated[Literal["auto"] | bool, BeforeValidator(_auto_or_bool)]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]

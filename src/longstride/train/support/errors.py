@@ -2,7 +2,10 @@
 
 import signal
 
-DIVERGED_ADVICE = "The checkpoints are from before that. Try a lower optimizer.lr or a longer warm-up."
+DIVERGED_ADVICE = (
+    "The checkpoints are from before that. Try a lower optimizer.lr or a longer warm-up. If a rare batch is the "
+    "cause, raise max_skipped_updates to go on past it."
+)
 
 
 class TrainingError(Exception):

@@ -1,18 +1,22 @@
 """The norm of all gradients, of which some may be sharded and others whole."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from longstride import _torch
+from longstride.train.update.stand_ins import is_sharded
 
 
 def all_reduce_norm(gradients: list[Tensor]) -> Tensor:
-    """Under FSDP2, scalars and the loss's parameters are whole on every rank, and count once."""
-    norm = _norm([each for each in gradients if not isinstance(each, DTensor)])
-    if sharded := [each for each in gradients if isinstance(each, DTensor)]:
+    """Under FSDP2, some small parameters and the loss's parameters are whole on every rank, and count once."""
+    norm = _norm(_torch.local_shards([each for each in gradients if not is_sharded(each)]))
+    sharded: list[Any] = list(filter(is_sharded, gradients))
+    if sharded:
         square = _norm(_torch.local_shards(sharded)).square()
-        torch.distributed.all_reduce(square, group=sharded[0].device_mesh.get_group())
+        mesh = sharded[0].device_mesh  # Its last dimension shards, and any other dimension replicates.
+        torch.distributed.all_reduce(square, group=mesh.get_group(mesh.ndim - 1))
         norm = (square + norm.square()).sqrt()
     return norm
 

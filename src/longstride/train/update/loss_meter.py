@@ -16,8 +16,8 @@ class LossMeter:
         weight: Where the loss is a mean over targets: the summed weight of this rank's targets in the current update.
     """
 
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+    def __init__(self, cluster: Cluster, *, keeps_first_failure: bool = True) -> None:
+        self._cluster, self._keeps_first_failure = cluster, keeps_first_failure
         self.running = torch.zeros((), dtype=torch.float32, device=cluster.device)
         self.weight, self._latest = torch.zeros_like(self.running), torch.zeros_like(self.running)
         self._finite_updates = torch.zeros((), dtype=torch.int64, device=cluster.device)
@@ -33,9 +33,10 @@ class LossMeter:
         return factor
 
     def end_update(self) -> None:
-        """The first loss that is not finite is never replaced, so that a later read still finds it."""
+        """With `keeps_first_failure`, a loss that is not finite is never replaced, so that a later read finds it."""
         self._latest.copy_(torch.where(self._is_finite, self.running, self._latest))
-        self._is_finite.copy_(self._latest.abs() < math.inf)
+        if self._keeps_first_failure:
+            self._is_finite.copy_(self._latest.abs() < math.inf)
         self._finite_updates += self._is_finite
         self.running.zero_()
 

@@ -1,11 +1,11 @@
 """Building the optimizer of a recipe: one of our optimizers, or any class by `module:name`."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import longstride as ls
 from longstride._messages import unknown
@@ -56,25 +56,27 @@ def build_optimizer(
     model: nn.Module,
     schedule: ScheduleFunction,
     loss_parameters: Mapping[str, nn.Parameter] | None = None,
-    scales_loss: bool = False,
+    may_skip_steps: bool = False,
     replicas: Any = None,
+    stand_in: Callable[[Tensor], Tensor] = lambda param: param,
 ) -> Any:
     """Our optimizers get `schedule` as their learning rate. `Updater` applies it to an outside optimizer.
 
-    `scales_loss` says whether a GradScaler will call the step. Muon shares its work among the `replicas`.
+    `may_skip_steps` is for loss scaling and `max_skipped_updates`. Muon shares its work among the `replicas`. An
+    outside optimizer gets each parameter's `stand_in`.
     """
     options, loss_groups = table.options, _loss_groups(loss_parameters or {})
     if clip_left_to_trainer(table) is not None:
         del options["max_grad_norm"]
     if (base := built_in_base(table)) is None:
-        return _build_outside(table, options, model, loss_groups)
+        return _build_outside(table, options, model, loss_groups, stand_in)
 
     for key in options.keys() & Recipe.model_fields.keys():
         raise TrainingError(unknown_option("optimizer", key, []))
     # A user's own class gets its text exactly as it was written.
     options = _as_arguments(options, folds_text=class_of(table) is base)
-    if scales_loss and _takes(table, "fused_grad_scaler"):
-        # Without this, GradScaler waits for the device to learn whether it must skip the step.
+    if may_skip_steps and _takes(table, "fused_grad_scaler"):
+        # Without this, the host waits for the device to learn whether it must skip the step.
         options.setdefault("fused_grad_scaler", True)
     try:
         if base is ls.Muon:
@@ -120,7 +122,11 @@ def _loss_groups(params: Mapping[str, nn.Parameter]) -> list[dict[str, Any]]:
 
 
 def _build_outside(
-    table: OptimizerTable, options: dict[str, Any], model: nn.Module, loss_groups: list[dict[str, Any]]
+    table: OptimizerTable,
+    options: dict[str, Any],
+    model: nn.Module,
+    loss_groups: list[dict[str, Any]],
+    stand_in: Callable[[Tensor], Tensor],
 ) -> torch.optim.Optimizer:
     build = class_of(table)
     options = {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
@@ -130,7 +136,8 @@ def _build_outside(
         supplied = dict.fromkeys([*list(inspect.signature(build).parameters)[:1], "lr"], ...)
         options = arguments_for(build, "optimizer", options, **supplied)
         options = {key: value for key, value in options.items() if key not in supplied}
-        optimizer = build(groups + loss_groups, lr=table.lr or 1.0, **options)
+        groups = [group | {"params": list(map(stand_in, group["params"]))} for group in groups + loss_groups]
+        optimizer = build(groups, lr=table.lr or 1.0, **options)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TrainingError(
             f"{table.name} must give a torch.optim.Optimizer, not {type(optimizer).__name__}."

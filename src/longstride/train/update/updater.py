@@ -1,12 +1,15 @@
 """Stepping, saving and loading an optimizer, with one class for our optimizers and one for outside optimizers."""
 
 import inspect
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
+import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.distributed.tensor import DTensor
@@ -19,6 +22,7 @@ from longstride.train.recipe.timeline import Timeline
 from longstride.train.update.gradient_norm import all_reduce_norm
 from longstride.train.update.optimizer import build_optimizer, clip_left_to_trainer
 from longstride.train.update.option_schedules import option_schedulers
+from longstride.train.update.stand_ins import StandIns, is_sharded
 
 Group = dict[str, Any]
 
@@ -32,7 +36,7 @@ class Updater(ABC):
     Attributes:
         schedule: The learning rate of each update.
         parameters: The optimizer's parameters, under the names that its saved state uses.
-        skipped_outside: How many steps of an outside optimizer the loss scaling has skipped.
+        skipped_outside: How many steps of an outside optimizer have been skipped.
     """
 
     def __init__(
@@ -45,17 +49,22 @@ class Updater(ABC):
         replicas: Any,
     ) -> None:
         table, self.schedule, self.scaler = recipe.optimizer, schedule, scaler
+        may_skip_steps = scaler.is_enabled() or recipe.max_skipped_updates > 0
+        self._stand_ins = StandIns(list(task.parameters()) if isinstance(self, OutsideUpdater) else [])
         self.optimizer = optimizer = build_optimizer(
-            table, task.model, schedule, task.loss_parameters(), scaler.is_enabled(), replicas
+            table, task.model, schedule, task.loss_parameters(), may_skip_steps, replicas, self._stand_ins.of
         )
         self._schedulers = option_schedulers(optimizer, recipe, timeline)
         self._clip = clip_left_to_trainer(table)
         self.skipped_outside, self._loss_prefix = 0, f"{task.loss_name}."
-        names = {param: _WRAPPERS.sub("", name) for name, param in task.trained().named_parameters()}
+        names = {
+            self._stand_ins.of(param): _WRAPPERS.sub("", name)
+            for name, param in task.trained().named_parameters()
+        }
         self.parameters: dict[str, Tensor] = {
             names[param]: param for group in optimizer.param_groups for param in group["params"]
         }
-        self._is_partly_sharded = len({isinstance(each, DTensor) for each in self.parameters.values()}) > 1
+        self._is_partly_sharded = len(set(map(is_sharded, self.parameters.values()))) > 1
         # A schedule-free optimizer trains one set of weights, and swaps in another set for evaluation.
         self._has_modes = all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
@@ -72,6 +81,10 @@ class Updater(ABC):
         """Count how many of the run's first `steps` updates were not skipped. This may wait for the device."""
 
     @abstractmethod
+    def _step_unless(self, skips: Tensor) -> None:
+        """Take a step without loss scaling, unless `skips` is 1."""
+
+    @abstractmethod
     def _load(self, state: dict[str, Any], keeps_own_options: bool) -> None:
         """Load a state that has an entry in its groups for each of `parameters`."""
 
@@ -81,7 +94,18 @@ class Updater(ABC):
             scheduler.step(step)
         self.use_training_weights()
 
-    def step(self) -> None:
+    def step(self, skips: Tensor | None = None) -> None:
+        """`skips` is a scalar on the device. If it is 1, the weights, the state and the schedule stay as they are."""
+        self._stand_ins.take_gradients()
+        if skips is not None and not self.scaler.is_enabled():
+            self._step_unless(skips)
+            return
+        if skips is not None:  # The loss scaling skips a step on all ranks if any gradient is not finite.
+            smallest = sorted(filter(Tensor.numel, self._gradients()), key=Tensor.numel)[:1]
+            _torch.scale_all(_torch.local_shards(smallest), torch.where(skips != 0, math.nan, 1.0))
+        self._step()
+
+    def _step(self) -> None:
         scaler = self.scaler
         optimizer = self._for_scaler() if scaler.is_enabled() and self._is_partly_sharded else self.optimizer
         if self._clip is not None:
@@ -91,9 +115,10 @@ class Updater(ABC):
         scaler.step(optimizer)
         scaler.update()
 
-    def all_reduce_grad_norm(self) -> float:
-        """Return the norm of all the gradients, before any clip. This waits for the device."""
-        return all_reduce_norm(self._gradients()).item() / self.scaler.get_scale()
+    def all_reduce_grad_norm(self) -> Tensor:
+        """Return the norm of all the gradients, before any clip and with any loss scaling."""
+        self._stand_ins.take_gradients()
+        return all_reduce_norm(self._gradients())
 
     def gather_trust_ratios(self) -> dict[str, float]:
         """Return the last step's trust ratio for each parameter that is adapted."""
@@ -153,7 +178,7 @@ class Updater(ABC):
         """
         mesh = next(param.device_mesh for param in self.parameters.values() if isinstance(param, DTensor))
         holders = []
-        for gradient in sorted(self._gradients(), key=lambda each: not isinstance(each, DTensor)):
+        for gradient in sorted(self._gradients(), key=lambda each: not is_sharded(each)):
             shown = gradient if isinstance(gradient, DTensor) else DTensor.from_local(gradient, mesh)
             holders.append(holder := shown.detach())
             holder.grad = shown
@@ -175,6 +200,13 @@ class FusedUpdater(Updater):
     def gather_trust_ratios(self) -> dict[str, float]:
         stats = self.optimizer.stats().items()
         return {name: float(each.trust_ratio) for name, each in stats if each.trust_ratio is not None}
+
+    def _step_unless(self, skips: Tensor) -> None:
+        if _torch.takes_overflow_flag(self.optimizer):
+            with patch.object(self.optimizer, "found_inf", skips, create=True):
+                self._step()
+        elif not skips:  # A subclass may lack that option, and then the host has to wait for the device.
+            self._step()
 
     def _load(self, state: dict[str, Any], keeps_own_options: bool) -> None:
         """The optimizer itself moves each parameter's state into that parameter's present group."""
@@ -210,9 +242,15 @@ class OutsideUpdater(Updater):
             group["lr"] = lr * group.get("lr_scale", 1.0)
         super().prepare_update(step)
 
-    def step(self) -> None:
+    def _step_unless(self, skips: Tensor) -> None:
+        if skips:
+            self.skipped_outside += 1
+        else:
+            self._step()
+
+    def _step(self) -> None:
         scale = self.scaler.get_scale()
-        super().step()
+        super()._step()
         self.skipped_outside += self.scaler.get_scale() < scale
 
     def _load(self, state: dict[str, Any], keeps_own_options: bool) -> None:
@@ -234,7 +272,10 @@ class OutsideUpdater(Updater):
                 if isinstance(value, Tensor) and isinstance(
                     loaded := self.optimizer.state[param].get(key), Tensor
                 ):
-                    self.optimizer.state[param][key] = _as_saved(loaded, value, param)
+                    # A count of steps stays a plain tensor, although it has the shape of a scalar parameter.
+                    self.optimizer.state[param][key] = (
+                        loaded if key == "step" else _as_saved(loaded, value, param)
+                    )
 
 
 def _as_saved(loaded: Tensor, saved: Tensor, param: Tensor) -> Tensor:

@@ -1,13 +1,14 @@
 """The ways to spread a model over the ranks. `base.Strategy` lists what each way has to decide."""
 
 from longstride.train.distributed.cluster import Cluster
-from longstride.train.distributed.strategies.base import Strategy
+from longstride.train.distributed.strategies.base import Strategy, StrategyOptions
 from longstride.train.distributed.strategies.ddp import DDP
 from longstride.train.distributed.strategies.fsdp import FSDP
+from longstride.train.distributed.strategies.zero2 import ZeRO2
 
-STRATEGIES: dict[str, type[Strategy]] = {"ddp": DDP, "fsdp": FSDP}
+STRATEGIES: dict[str, type[Strategy]] = {"ddp": DDP, "zero2": ZeRO2, "fsdp": FSDP}
 
 
-def choose_strategy(name: str, cluster: Cluster) -> Strategy:
+def choose_strategy(name: str, cluster: Cluster, options: StrategyOptions) -> Strategy:
     """A single process has nothing to spread, whichever strategy the recipe names."""
-    return STRATEGIES[name](cluster) if cluster.world_size > 1 else Strategy(cluster)
+    return (STRATEGIES[name] if cluster.world_size > 1 else Strategy)(cluster, options)

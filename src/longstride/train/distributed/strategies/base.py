@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,20 @@ Copier = Callable[[nn.Module], Sequence[nn.Module]]
 """Makes the copies of a model that must be laid out as the model is, such as its weight average."""
 
 
+class StrategyOptions(NamedTuple):
+    """What a recipe asks of its strategy.
+
+    Attributes:
+        autocast_dtype: The 16-bit dtype that the passes compute in, or None for float32.
+        reduce_dtype: The dtype that gradients are rounded to before they travel, or None to send them as they are.
+    """
+
+    shard_size: int | str | None = None
+    autocast_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+    timeout: timedelta = timedelta(minutes=30)
+
+
 class Strategy:
     """Trains in one process. A subclass spreads the model over several ranks, and every rank makes the same calls.
 
@@ -24,19 +39,23 @@ class Strategy:
 
     Attributes:
         shards_weights: Whether a rank holds only a shard of each weight, gradient and optimizer state.
+        frees_blocks: Whether a block's whole weights are freed as soon as the block has run.
         rules_out_graphs: Why CUDA graphs cannot replay an update, as a phrase that follows "because".
         rounds_first_update_differently: Whether the gradients are added in another order in the first update.
         builds_on_rank_0: Whether `build_model` has given the weights' values to rank 0 alone.
+        gather_dtype: The 16-bit dtype that sharded matrices are gathered in, or None for their own dtype.
         replicas: The process group whose ranks hold the same whole weights, if there is such a group.
     """
 
     shards_weights: ClassVar[bool] = False
+    frees_blocks: ClassVar[bool] = False
     rules_out_graphs: ClassVar[str | None] = None
     rounds_first_update_differently: ClassVar[bool] = False
 
-    def __init__(self, cluster: Cluster) -> None:
-        self.cluster = cluster
+    def __init__(self, cluster: Cluster, options: StrategyOptions) -> None:
+        self.cluster, self.options = cluster, options
         self.builds_on_rank_0 = False
+        self.gather_dtype: torch.dtype | None = None
         self.replicas: Any = None
 
     def build_model(self, build: Callable[[bool], nn.Module], scratch: Path | None) -> nn.Module:

@@ -66,6 +66,6 @@ class CallOrder:
 
 def _refusal(what: str) -> TrainingError:
     return TrainingError(
-        f'A forward pass has called {what}. Under strategy = "fsdp", every pass must call the same blocks in the same '
+        f"A forward pass has called {what}. With sharded weights, every pass must call the same blocks in the same "
         "order. Set find_unused_parameters = true, which gathers the model as a whole."
     )

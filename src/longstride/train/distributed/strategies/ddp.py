@@ -7,12 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from longstride import _torch
 from longstride.train.data.batches import MicroBatchSpec
 from longstride.train.distributed.cluster import Cluster
-from longstride.train.distributed.strategies.base import Strategy
+from longstride.train.distributed.strategies.base import Strategy, StrategyOptions
 from longstride.train.distributed.strategies.unused_parameters import UsageTracker
 
 
@@ -22,8 +23,8 @@ class DDP(Strategy):
     # DDP rearranges its buckets after its first reduction, and the buckets fix the order of the sums.
     rounds_first_update_differently = True
 
-    def __init__(self, cluster: Cluster) -> None:
-        super().__init__(cluster)
+    def __init__(self, cluster: Cluster, options: StrategyOptions) -> None:
+        super().__init__(cluster, options)
         self.replicas = dist.group.WORLD
 
     def wrap(self, task: nn.Module) -> nn.Module:
@@ -31,6 +32,10 @@ class DDP(Strategy):
         with _without_logging_construction() if is_checked else nullcontext():
             # DDP need not search for unused parameters, since `backward` gives them gradients.
             self._ddp = DistributedDataParallel(task, gradient_as_bucket_view=True)
+        if self.options.reduce_dtype == torch.bfloat16:
+            # DDP refuses a hook named bf16_compress_hook unless the ranks use NCCL. gloo carries bfloat16 too, so the
+            # lambda hides the name.
+            self._ddp.register_comm_hook(None, lambda group, bucket: bf16_compress_hook(group, bucket))
         _torch.stop_timing(self._ddp)
         # Freeing a gloo group waits for its threads, which need the GIL. In torch 2.9, DDP's reducer keeps the GIL
         # while it frees the group, and hangs. Attributes are freed in order, so this later attribute frees the group.

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from longstride.train.distributed.cluster import Cluster
@@ -79,20 +80,28 @@ def _checked_meta_model(build: Callable[[bool], nn.Module], outline: Any) -> nn.
 
 def move_to_meta(model: nn.Module) -> dict[str, Tensor]:
     """Move the parameters and buffers to the meta device, and return what they held. Ties are kept."""
-    weights = {}
-    for name, tensor in _named_tensors(model).items():
-        other = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        if isinstance(tensor, nn.Parameter):
-            other = nn.Parameter(other, tensor.requires_grad)
-        vars(other).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, other)
-        weights[name] = other
-    return weights
+    return {
+        name: _empty_in_place(tensor, torch.device("meta")) for name, tensor in _named_tensors(model).items()
+    }
+
+
+def _empty_in_place(tensor: Tensor, device: torch.device) -> Tensor:
+    """Give a tensor new memory on `device`, and return a tensor with its former memory."""
+    other = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    if isinstance(tensor, nn.Parameter):
+        other = nn.Parameter(other, tensor.requires_grad)
+    vars(other).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, other)
+    return other
 
 
 @torch.no_grad()
 def fill_shards(model: nn.Module, weights: dict[str, Tensor], cluster: Cluster) -> None:
     """Give a model that was sharded on the meta device its memory, and rank 0's `weights`."""
+    for param in model.parameters():
+        # `to_empty` would make a new parameter for each module that shares this parameter.
+        if not isinstance(param, DTensor):
+            _empty_in_place(param, cluster.device)
     buffers = dict(model.named_buffers(remove_duplicate=False))
     model.to_empty(device=cluster.device)
     replacements: dict[int, Tensor] = {}

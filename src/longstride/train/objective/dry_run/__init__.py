@@ -1,7 +1,9 @@
 """Runs the model, the loss and the metrics on a few examples before training, to fill in the task's `Objective`.
 
-Each question has a module. `own_loss`: does the model compute a loss itself? `labels`: must the targets be shifted?
-`coupling`: is the loss a weighted mean over micro-batches? `joining`: if not, where can micro-batches be joined?
+Each question has a module. `own_loss`: does the model compute a loss itself? `head`: can the loss do without the
+logits? `labels`: must the targets be shifted? `coupling`: is the loss a weighted mean over micro-batches? `joining`:
+if not, where can micro-batches be joined?
+
 A mismatch between the model, the data and the loss also shows here, before the run has written anything.
 """
 
@@ -18,7 +20,7 @@ from longstride._messages import unknown
 from longstride._structure.autograd_graph import reached_from
 from longstride._structure.observed_heads import observe_output_layers
 from longstride.train.data import Data
-from longstride.train.data.batches import MicroBatch
+from longstride.train.data.batches import MicroBatch, Splitter
 from longstride.train.data.vision.mixing import Mixer
 from longstride.train.model import modes
 from longstride.train.model.buffers import keeping_buffers
@@ -26,8 +28,8 @@ from longstride.train.objective import losses
 from longstride.train.objective.averaging import OverTargets, are_whole_numbers
 from longstride.train.objective.dry_run import coupling, joining
 from longstride.train.objective.dry_run.examples import Batch, may_have_ignored_targets, pick_examples
+from longstride.train.objective.dry_run.head import find_call_and_head
 from longstride.train.objective.dry_run.labels import align_labels
-from longstride.train.objective.dry_run.own_loss import find_own_loss
 from longstride.train.objective.dry_run.watcher import Watcher
 from longstride.train.objective.join_point import copied
 from longstride.train.objective.model_call import Prediction
@@ -56,27 +58,33 @@ class Findings(NamedTuple):
 
 @torch.no_grad()
 def dry_run(
-    recipe: Recipe, task: Task, data: Data, sample: MicroBatch, device: torch.device, is_split: bool
+    recipe: Recipe, task: Task, data: Data, sample: MicroBatch, device: torch.device, splitter: Splitter
 ) -> Findings:
     """Fill in `task.objective`.
 
     Args:
         sample: The smallest micro-batch that the run will have, or else two examples.
-        is_split: Whether the run has batches of several micro-batches, or several ranks.
+        splitter: How the run divides its batches among ranks and micro-batches.
     """
     objective, batches = task.objective, (sample, pick_examples(data.train, recipe.seed))
     sample, examples = map_tensors(lambda tensor: tensor.to(device), batches)
     is_causal_text, may_ignore = data.sequence_length is not None, may_have_ignored_targets(data)
+    is_split = splitter.divides(max(recipe.batch_sizes))
     objective.measures |= losses.build_metrics(recipe.metrics)
     task.move_objective_to(device)
 
     cannot_take_data = _explaining(f"The model {recipe.model.name} cannot take the data")
     with cannot_take_data, _trying_out(task, sample[:2], recipe.activation_checkpointing):
+        objective.call, head = find_call_and_head(
+            task, sample[:2], recipe, may_ignore, splitter.micro_batch_size
+        )
+        if head is not None and head.in_evaluation:  # A user's own metric has to be tried on the logits.
+            task.use_head(head)
         prediction, decides_in_python = _observe_model(task, sample[:2])
         _set_up_measures(task, prediction.outputs, sample.targets, recipe.average_over, may_ignore)
         with _explaining(f"The loss {recipe.loss.name} or a metric cannot take the model's outputs"):
             is_shifted = align_labels(task.eval(), examples, is_causal_text)
-        batch_metrics = _try_measures(task.train(), recipe.loss.name, prediction.outputs, sample.targets)
+        batch_metrics = _try_measures(task.train(), recipe.loss.name, prediction, sample.targets)
         mixer = None
         if recipe.mixup or recipe.cutmix:
             mixer = Mixer(recipe, len(data.train), sample, prediction.outputs)
@@ -93,6 +101,7 @@ def dry_run(
                 objective.join_point, _ = joining.join_at_output(task, examples)
                 if objective.join_point.layouts:
                     objective.on_whole_batches = batch_metrics
+    task.use_head(head)
     task.move_objective_to(device)
 
     by_tokens = is_causal_text or {"tokens": True, "auto": is_shifted, "examples": False}[recipe.average_over]
@@ -110,6 +119,15 @@ def dry_run(
             "a second forward pass each. coupled_loss = false keeps the loss within each micro-batch."
         )
     return Findings(mixer, decides_in_python, notes)
+
+
+@torch.no_grad()
+def try_forward_passes(recipe: Recipe, task: Task, sample: MicroBatch, device: torch.device) -> None:
+    """See that the model still runs in both modes, after it has been sharded."""
+    batch = map_tensors(lambda tensor: tensor.to(device), sample[:2])
+    with _explaining(f"The model {recipe.model.name} cannot take the data"), _trying_out(task, batch, False):
+        for training in (False, True):
+            task.train(training).predict(*copied(batch))
 
 
 @contextmanager
@@ -143,7 +161,7 @@ def _trying_out(task: Task, sample: Batch, saves_memory: bool) -> Iterator[None]
 
 
 def _observe_model(task: Task, sample: Batch) -> tuple[Prediction, bool]:
-    """Learn how to call the model, which of its parts are teachers, and which layers are its heads.
+    """Learn which of the model's parts are teachers, and which layers are its heads.
 
     Returns a prediction in training mode, and `decides_in_python`.
     """
@@ -151,9 +169,6 @@ def _observe_model(task: Task, sample: Batch) -> tuple[Prediction, bool]:
     def predict(training: bool = True) -> Prediction:
         return task.train(training).predict(*copied(sample))
 
-    with task.train().autocast():
-        is_default = task.objective.loss.is_plain_cross_entropy
-        task.objective.call = find_own_loss(task.model, copied(sample), is_default)
     task.frozen_parts += modes.teachers(task, task.arrived_in_evaluation, predict)
     observe_output_layers(task.model, predict)
     predict(training=False)
@@ -180,15 +195,19 @@ def _set_up_measures(task: Task, outputs: Any, targets: Any, average_over: str, 
             measure.averaging = OverTargets(targets[0].numel())
 
 
-def _try_measures(task: Task, loss_name: str, outputs: Any, targets: Any) -> frozenset[str]:
+def _try_measures(task: Task, loss_name: str, prediction: Prediction, targets: Any) -> frozenset[str]:
     """Compute the loss and each metric once. Returns the names of the metrics that give one number for a batch."""
+    if prediction.skips_head:
+        with _explaining(f"The loss {loss_name} cannot take the model's outputs"):
+            task.score(task.objective.measures, prediction, targets)
+        return frozenset()
     batch_metrics = set()
     for name, measure in task.objective.measures.items():
         if name == "loss" and task.objective.call.uses_own_loss:
             continue
         subject = f"The loss {loss_name}" if name == "loss" else f"The metric {name}"
         with _explaining(f"{subject} cannot take the model's outputs"), torch.enable_grad(), task.autocast():
-            values = measure.values(outputs, given := measure.targets_from(targets))
+            values = measure.values(prediction.outputs, given := measure.targets_from(targets))
             measure.averaging.weighted_sum(values.float(), given)
         if name != "loss" and not values.ndim:
             batch_metrics.add(name)

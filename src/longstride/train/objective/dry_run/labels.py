@@ -12,6 +12,7 @@ from longstride.train.model.gpt import GPT
 from longstride.train.model.language import observe_context
 from longstride.train.objective.averaging import OverTargets, are_whole_numbers
 from longstride.train.objective.dry_run.examples import Batch, take
+from longstride.train.objective.model_call import is_encoder_decoder
 from longstride.train.objective.task import Task
 from longstride.train.support.errors import TrainingError
 from longstride.train.support.trees import map_tensors
@@ -28,8 +29,8 @@ def align_labels(task: Task, examples: Batch, are_next: bool) -> bool:
     objective, (inputs, targets) = task.objective, examples
     model_shifts = objective.call.loss_shifts_labels
     tokens: Any = inputs.get("input_ids") if isinstance(inputs, dict) else inputs
-    has_decoder = getattr(getattr(task.model, "config", None), "is_encoder_decoder", False)
-    if has_decoder or not (are_whole_numbers(targets) and targets.ndim == 2 and targets.shape[1] > 1):
+    are_sequences = are_whole_numbers(targets) and targets.ndim == 2 and targets.shape[1] > 1
+    if is_encoder_decoder(task.model) or not are_sequences:
         return False
     # The shares of the targets that equal their own input token, and that equal the next input token.
     same = following = 0.0
@@ -81,7 +82,9 @@ class _OnTokens(nn.Module):
 def _is_causal(task: Task, inputs: Any, tokens: Tensor) -> bool:
     if isinstance(task.model, GPT):  # If it is sharded and has `zero_init`, its outputs show nothing.
         return True
-    return observe_context(_OnTokens(task, inputs), tokens[:1], int(tokens.max()) + 1) == "earlier"
+    return (
+        observe_context(_OnTokens(task, inputs), tokens[:1], int(tokens.max()) + 1, task.dtype) == "earlier"
+    )
 
 
 def _shifts_by_itself(measure: Callable[..., Any], outputs: Any, targets: Tensor) -> bool:

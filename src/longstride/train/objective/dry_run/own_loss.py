@@ -1,7 +1,7 @@
 """Finds out what loss a model computes itself, as the models of transformers do when they are given labels."""
 
 import inspect
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -11,12 +11,14 @@ from longstride._structure.autograd_graph import ancestors, reached_from
 from longstride.train.data.base import IGNORED
 from longstride.train.objective.dry_run.examples import Batch
 from longstride.train.objective.dry_run.watcher import ClassLoss, Watcher
-from longstride.train.objective.model_call import ModelCall, shifted
+from longstride.train.objective.model_call import ModelCall, is_encoder_decoder, shifted
 from longstride.train.support.errors import TrainingError
 from longstride.train.support.trees import fields_of, tensors_of
 
 
-def find_own_loss(model: nn.Module, batch: Batch, has_default_loss: bool) -> ModelCall:
+def find_own_loss(
+    model: nn.Module, batch: Batch, has_default_loss: bool, *, must_take_targets: bool = False
+) -> ModelCall:
     """Return how to call the model.
 
     The model's own loss replaces the recipe's default loss. The model's penalties are added to any loss.
@@ -32,7 +34,7 @@ def find_own_loss(model: nn.Module, batch: Batch, has_default_loss: bool) -> Mod
         output = plain_output = plain.run(model, inputs, targets)
         if labelled.passes is not None and (has_default_loss or _scalars(plain_output)):
             # A model that cannot take these targets has no loss for them. The recipe's loss may still take them.
-            with suppress(Exception), watcher:
+            with nullcontext() if must_take_targets else suppress(Exception), watcher:
                 output = labelled.run(model, inputs, targets)
     own, logits = getattr(output, "loss", None), getattr(output, "logits", None)
     if not (isinstance(own, Tensor) and own.requires_grad and own.numel() == 1):
@@ -74,8 +76,7 @@ def _way_to_pass_targets(model: nn.Module, inputs: Any, targets: Any) -> Any:
 def _decodes_labels(model: nn.Module, inputs: Any) -> bool:
     """Without labels, an encoder-decoder model fails, or feeds its decoder with the encoder's inputs."""
     given = inputs.keys() if isinstance(inputs, dict) else set()
-    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    return has_decoder and not given & {"labels", "decoder_input_ids", "decoder_inputs_embeds"}
+    return is_encoder_decoder(model) and not given & {"labels", "decoder_input_ids", "decoder_inputs_embeds"}
 
 
 def _scalars(output: Any) -> dict[str, Tensor]:

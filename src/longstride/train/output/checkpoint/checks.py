@@ -46,14 +46,26 @@ def check_finite_on_all_ranks(tensors: dict[str, Tensor], step: int, cluster: Cl
 
 
 def check_replicas_agree(tensors: dict[str, Tensor], step: int, cluster: Cluster) -> None:
-    """Stop if the ranks' copies of a tensor have drifted apart. Sharded tensors have no copies."""
-    own = _checksums({label: each for label, each in tensors.items() if not isinstance(each, DTensor)})
+    """Stop if the ranks' copies of a tensor have drifted apart. A shard has copies if there are several groups."""
     complaint = (
-        f"differs from rank 0's after update {step:,}, so the ranks are no longer training one model, and "
+        f"after update {step:,}, so the ranks are no longer training one model, and "
         "this update is not saved. Possible causes are a model that changes its weights outside the optimizer, "
         "as an Embedding with max_norm does; nodes with different processors or software; and faulty hardware."
     )
-    _compare(own, cluster.broadcast(own), complaint, cluster)
+    own = _checksums({label: each for label, each in tensors.items() if not isinstance(each, DTensor)})
+    _compare(own, cluster.broadcast(own), f"differs from rank 0's {complaint}", cluster)
+
+    copied = {
+        label: each
+        for label, each in tensors.items()
+        if isinstance(each, DTensor) and each.device_mesh.ndim > 1
+    }
+    if copied:
+        own = _checksums({label: _torch.local_shard(each) for label, each in copied.items()})
+        mesh = next(iter(copied.values())).device_mesh
+        # This is the rank in the first group that holds the same shards.
+        first = int(mesh.mesh[0, mesh.get_local_rank(1)])
+        _compare(own, cluster.gather(own)[first], f"differs from rank {first}'s {complaint}", cluster)
 
 
 def check_ranks_have_loaded(saved: dict[str, Tensor], loaded: dict[str, Tensor], cluster: Cluster) -> None:

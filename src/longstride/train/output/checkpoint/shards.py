@@ -52,9 +52,8 @@ def split(contents: dict[str, Any]) -> tuple[dict[str, Any], dict[Keys, Tensor]]
 
     def copy(keys: Keys, value: Any) -> Any:
         if isinstance(value, DTensor):
-            if any(
-                each.is_partial() for each in value.placements
-            ):  # torch cannot save a pending sum over ranks.
+            # torch cannot save a pending sum over ranks.
+            if any(each.is_partial() for each in value.placements):
                 value = value.redistribute(placements=[Replicate()] * value.device_mesh.ndim)
             sharded[keys] = empty_on_host(value, value)
             _torch.local_shard(sharded[keys]).copy_(_torch.local_shard(value).detach())

@@ -26,6 +26,7 @@ class Reporter:
     metrics: MetricsLog | None = None
     mlperf: MlperfLog | None = None
     _status: str = field(default="", init=False)
+    _skipped_updates: float = field(default=0, init=False)
 
     def __post_init__(self) -> None:
         self._last_logged = replace(self.progress)
@@ -45,6 +46,11 @@ class Reporter:
         if len(self.timeline.stages) > 1:
             values["batch_size"] = self.timeline.place(self.progress.step - 1).size
         self._last_logged = replace(self.progress)
+        if self.display is not None and (skipped := values.get("skipped_updates", 0)) > self._skipped_updates:
+            self.display.print(
+                self.progress.step, f"{skipped:,} update(s) so far were not finite, and were skipped"
+            )
+            self._skipped_updates = skipped
         self._record(values, {f"trust_ratio/{name}": ratio for name, ratio in trust_ratios.items()})
 
     def start_evaluation(self) -> None:

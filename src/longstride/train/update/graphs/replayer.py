@@ -61,6 +61,11 @@ class Replayer:
         """Gradients are freed during the warm-up, which shows whether every weight gets a gradient in every update."""
         return self._pool is not None and self._warm_up <= 1
 
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether graphs are wanted, and some are still to be captured."""
+        return self._pool is not None and self._replay_step is None
+
     def run_pass(self, work: Callable[[MicroBatch], None], batch: MicroBatch) -> None:
         if self._pool is None:
             return work(batch)
