@@ -211,6 +211,7 @@ def test_cards_are_known_by_the_names_that_torch_gives():
         ({"reduce_dtype": "bfloat16"}, {"seconds": {EXCHANGE: 1}}, "Raise batch_size"),
         ({}, {"seconds": {DATA: 1}}, "in memory already"),
         ({"data": f"{OWN}:noisy_points", "model": f"{OWN}:net"}, {"seconds": {DATA: 1}}, "Raise workers"),
+        ({"optimizer": {"name": "timm.optim:Lamb", "lr": 0.1}}, {"seconds": {OPTIMIZER: 1}}, "a built-in"),
         ({}, {"memory_bytes": {"gradients": 95}}, 'set strategy = "fsdp"'),
         ({"precision": "float32"}, {}, "16 bits"),
         ({"activation_checkpointing": True}, {}, "activation_checkpointing = false"),

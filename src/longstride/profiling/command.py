@@ -17,6 +17,7 @@ from longstride.train.data import Data
 from longstride.train.distributed.cluster import Cluster
 from longstride.train.distributed.joining import join_ranks
 from longstride.train.distributed.launch import launch
+from longstride.train.main import ready_to_train
 from longstride.train.output.folder import claim_folder
 from longstride.train.output.logs.console import say
 from longstride.train.recipe.keys import Recipe, Table
@@ -25,7 +26,6 @@ from longstride.train.run import Run, build_run
 from longstride.train.summary import describe_batch, describe_model
 from longstride.train.support.errors import TrainingError
 from longstride.train.support.storage import write_text
-from longstride.train.update.graphs import cuda
 
 TRACE_FILE, PROFILE_FILE = "trace.json", "profile.json"
 _MORE_THAN_ENOUGH_UPDATES = 1000
@@ -50,14 +50,12 @@ def profile(
     with (
         joined as cluster,
         claim_folder(out, f"{name}-profile", cluster) as folder,
-        cuda.own_stream(cluster.device),
+        ready_to_train(recipe, cluster.device),
     ):
         if cluster.device.type == "xla":
             raise TrainingError(
                 'device = "xla" runs its work later, so profile cannot time it. Use XLA\'s profiler.'
             )
-        if cluster.device.type == "cuda":
-            torch.backends.cudnn.benchmark = True
         with cluster.fail_on_all_ranks():
             data = data_for(recipe)
         try:

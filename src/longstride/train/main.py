@@ -73,11 +73,8 @@ def train(
     with (
         join_ranks(recipe.device, recipe.timeout_seconds) as cluster,
         claim_folder(out, name, cluster) as folder,
-        cuda.own_stream(cluster.device),
-        _explaining_compiler_errors(recipe),
+        ready_to_train(recipe, cluster.device),
     ):
-        if cluster.device.type == "cuda":
-            torch.backends.cudnn.benchmark = True
         start = find_starting_point(folder, origin, recipe, cluster)
         with cluster.fail_on_all_ranks():
             tracker = plugins.find("log function", recipe.log, {}) if recipe.log and cluster.is_main else None
@@ -210,9 +207,13 @@ def _open_logs(
 
 
 @contextmanager
-def _explaining_compiler_errors(recipe: Recipe) -> Iterator[None]:
+def ready_to_train(recipe: Recipe, device: torch.device) -> Iterator[None]:
+    """Set the device up for a run's updates, and explain any error of `torch.compile` in them."""
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = True
     try:
-        yield
+        with cuda.own_stream(device):
+            yield
     except Exception as error:
         if not (recipe.compile and _torch.is_from_compiler(error)):
             raise
