@@ -16,6 +16,8 @@ from longstride.train.support.signals import stopped_by
 def updates(run: Run, is_logged: Callable[[int], bool]) -> Generator[dict[str, float], None, None]:
     """Take the run's remaining updates. After each, yield the learning rate and gradient norm if it `is_logged`."""
     updater, passes, replayer, skipper = run.updater, run.passes, run.passes.replayer, run.skipper
+    # Under loss scaling, an overflow of the gradient is normal, and the loss scaling skips that update.
+    checks_gradient = skipper is not None and not updater.scaler.is_enabled()
 
     def apply_gradients() -> None:
         updater.step(None if skipper is None else skipper.skips)
@@ -29,14 +31,14 @@ def updates(run: Run, is_logged: Callable[[int], bool]) -> Generator[dict[str, f
             if skipper is not None:
                 skipper.before_passes()
             passes.compute_gradients(batches, step)
+            logs = is_logged(step + 1)
+            grad_norm = updater.all_reduce_grad_norm() if logs or checks_gradient else 0.0
             if skipper is not None:
-                # Under loss scaling, an overflow of the gradient is normal, and the loss scaling skips that update.
-                grad_norm = 0.0 if updater.scaler.is_enabled() else updater.all_reduce_grad_norm()
-                skipper.decide(passes.loss_meter.running, grad_norm)
+                skipper.decide(passes.loss_meter.running, grad_norm if checks_gradient else 0.0)
             measured = {}
-            if is_logged(step + 1):  # Both values make the host wait for the device.
+            if logs:  # Both values make the host wait for the device.
                 measured["lr"] = updater.schedule(updater.applied_updates(step))
-                measured["grad_norm"] = updater.all_reduce_grad_norm().item() / updater.scaler.get_scale()
+                measured["grad_norm"] = float(grad_norm) / updater.scaler.get_scale()
             replayer.run_step(apply_gradients)  # This calls the function, or replays a CUDA graph of it.
             if run.average is not None:
                 run.average.update(step + 1)
