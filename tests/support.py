@@ -27,6 +27,8 @@ OPTIMIZERS = {
     "LAMB": {"lr": 0.02, "weight_decay": 0.01, "max_grad_norm": 1.0},
     "Lion": {"lr": 0.01, "weight_decay": 0.1},
     "AdEMAMix": {"lr": 0.01, "betas": (0.9, 0.99, 0.999), "t_alpha": 5, "t_beta3": 5, "weight_decay": 0.1},
+    "NAdam": {"lr": 0.01, "weight_decay": 0.01},
+    "NovoGrad": {"lr": 0.02, "weight_decay": 0.01, "amsgrad": True},
     "Muon": {"lr": 0.02, "ns_dtype": "float32", "second_moment": "row", "cautious_decay": True},
 }
 
@@ -100,7 +102,7 @@ def run(optimizer, steps, *, first=0):
 
 def tolerance(name):
     """Frameworks round 1 - beta2 at different points, hence the wider tolerance."""
-    return 5e-5 if name in ("Adam", "AdamW", "LAMB", "AdEMAMix") else 5e-6
+    return 5e-5 if name in ("Adam", "AdamW", "LAMB", "AdEMAMix", "NAdam") else 5e-6
 
 
 def assert_near(got, expected, limit):

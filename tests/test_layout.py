@@ -25,7 +25,7 @@ LAYERS = [
 TRAINER_LAYERS = ["support", "recipe", "data", "model", "distributed", "objective", "update", "output"]
 TRAINER_FILES = sorted([*TRAIN.rglob("*.py"), *(ROOT / "tune").rglob("*.py")])
 # These know no optimizer, and serve the library and the trainer alike.
-FOUNDATIONS = ("_launcher", "_messages", "_structure", "_torch")
+FOUNDATIONS = ("_cuda_graphs", "_launcher", "_messages", "_structure", "_torch")
 
 
 def tree_of(path):

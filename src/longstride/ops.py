@@ -4,18 +4,16 @@ Each function runs on the same back ends as the optimizers, takes DTensors, and 
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from longstride.backends.control import LEARNING_RATES
-from longstride.optim import lars, sgd
-from longstride.rule import codecs, stages
-from longstride.rule.contract import Rule, State, Value
-from longstride.rule.options import Range
+from longstride.optim import lars
+from longstride.rule import codecs
+from longstride.rule.contract import Rule
+from longstride.rule.options import SHARED, Option, Range
 from longstride.step import shards
 from longstride.step.plan import StepPlan
 from longstride.step.plan_cache import planned
@@ -42,7 +40,7 @@ def multi_sum_sq(tensors: Iterable[Tensor], *, backend: str = "auto") -> Tensor:
     tensors = _tensor_list("tensors", tensors)
     if not tensors:
         return torch.zeros(0, dtype=torch.float32, device="cpu")
-    with planned(_SCALE, _PLAIN, {"grad": tensors}, backend) as plan:
+    with planned(_SCALE, {}, {"grad": tensors}, backend) as plan:
         return plan.grad_squares_per_entry().to(_result_dtype(tensors), copy=True)
 
 
@@ -80,8 +78,8 @@ def multi_lars(
     given = {"weight_sum_sq": weight_sum_sq, "grad_sum_sq": grad_sum_sq, "weight_decays": weight_decays}
     by_name = {"weight": [scaled]}
     by_name |= {name: [_vector(name, vector, count).to(scaled, copy=True)] for name, vector in given.items()}
-    numbers = _checked(trust_coefficient=trust_coefficient, eps=eps, grad_multiplier=grad_multiplier)
-    with planned(_LARS_LRS, _PLAIN | numbers, by_name, backend) as plan:
+    numbers = {"trust_coefficient": trust_coefficient, "eps": eps, "grad_multiplier": grad_multiplier}
+    with planned(_LARS_LRS, numbers, by_name, backend) as plan:
         plan.run(may_skip=False)
     return scaled
 
@@ -126,7 +124,8 @@ def multi_sgd_(
         [tensor([0.9000, 0.9000])]
     """
     weights = _tensor_list("params", params)
-    options = _checked(momentum=momentum, grad_multiplier=grad_multiplier, clip_grad_value=clip_grad_value)
+    given = {"momentum": momentum, "grad_multiplier": grad_multiplier, "clip_grad_value": clip_grad_value}
+    options = _SGD.checked(_SGD.defaults() | given | {"has_buffers": buffers is not None})
     if options["momentum"] and buffers is None:
         raise ValueError(f"momentum={momentum} needs buffers: one tensor of zeros for each weight.")
     lrs = _vector("lrs", lrs, len(weights))
@@ -143,11 +142,10 @@ def multi_sgd_(
                 )
     if not weights:
         return
-    options = sgd.RULE.defaults("torch") | options | {"lr_in_momentum": True}
-    shared = stages.gradient_coefficients(options) | sgd.coefficients(options)
-    with planned(sgd.RULE, shared, by_name, backend, group_each=True) as plan:
+    column = _SGD.formula(options).coefficients.index(_EACH_TENSORS_DECAY)
+    with planned(_SGD, options, by_name, backend, group_each=True) as plan:
         for workspace in plan.workspaces:
-            workspace.buffers.coefficients[:, list(shared).index("weight_decay")] = weight_decays
+            workspace.buffers.coefficients[:, column] = weight_decays
         _run_at(plan, lrs)
     torch.autograd.graph.increment_version([t for name in by_name.keys() - {"grad"} for t in by_name[name]])
 
@@ -185,41 +183,46 @@ def clip_grad_norm_(
         return torch.zeros((), dtype=torch.float32, device=params[0].device if params else "cpu")
     grads: list[Any] = [param.grad for param in owners]
     whole = [shards.reduced(grad) for grad in grads]
-    with planned(_SCALE, _PLAIN, {"grad": whole}, backend) as plan:
+    with planned(_SCALE, {}, {"grad": whole}, backend) as plan:
         # A running sum, unlike torch's plain sum, does not depend on the number of threads.
         squares = plan.grad_squares_per_entry()
         norm = (squares.cumsum(0)[-1] if squares.is_cpu else squares.sum()).sqrt()
-    with planned(_SCALE, _PLAIN, {"weight": [shards.local(grad) for grad in grads]}, backend) as plan:
+    with planned(_SCALE, {}, {"weight": [shards.local(grad) for grad in grads]}, backend) as plan:
         _run_at(plan, torch.where(norm > limit, limit / norm, 1.0))
     torch.autograd.graph.increment_version(grads)
     return norm.to(_result_dtype(grads))
 
 
-def _scaled(weight: Value, grad: None, state: State, c: Any) -> tuple[Value, State]:
-    return c.lr * weight, {}
+# This coefficient stands in for the weight decays, which are written over it on the device. `index` finds this object.
+_EACH_TENSORS_DECAY = float("nan")
 
 
-def _lars_lr(lr: Value, grad: None, state: State, c: Any) -> tuple[Value, State]:
-    switches = {"adapted": True, "trust_clip": False, "decay_in_norm": False, "skip_zero_norm": False}
-    own = SimpleNamespace(**vars(c), **switches, weight_decay=state["weight_decays"])
-    grad_sum_sq = c.grad_multiplier * c.grad_multiplier * state["grad_sum_sq"]
-    ratio, _ = lars.across(state["weight_sum_sq"], grad_sum_sq, own)
-    return lr * ratio, {}
+def _sgd(weight: Tensor, grad: Tensor, state: Any, lr: float, momentum: float, has_buffers: bool) -> Tensor:
+    move = lr * (grad + _EACH_TENSORS_DECAY * weight)
+    if has_buffers:
+        move = state.momentum_buffer = momentum * state.momentum_buffer + move
+    return weight - move
 
 
-_PLAIN = stages.gradient_coefficients({})
-_SCALE = Rule(name="scale", options={}, dialects={}, coefficients=dict, state=dict, after=_scaled)
-_LARS_LRS = replace(_SCALE, name="multi_lars", after=_lars_lr)
+def _lars_lrs(
+    lrs: Tensor, _: Tensor, state: Any, trust_coefficient: float, eps: float, grad_multiplier: float
+) -> Tensor:
+    norms = state.weight_sum_sq.sqrt(), (grad_multiplier**2 * state.grad_sum_sq).sqrt()
+    return lrs * lars.trust_ratio(*norms, trust_coefficient, state.weight_decays, eps)
+
+
+_OF_LARS = {name: lars.LARS._rule.options[name] for name in (*SHARED, "momentum", "trust_coefficient", "eps")}
+_SCALE = Rule("scale", lambda weight, grad, state, lr: lr * weight, SHARED)
+_SGD = Rule("multi_sgd_", _sgd, _OF_LARS | {"has_buffers": Option(False)}, {"momentum_buffer": 0.0})
+_LARS_LRS = Rule(
+    "multi_lars", _lars_lrs, _OF_LARS, dict.fromkeys(["weight_sum_sq", "grad_sum_sq", "weight_decays"], 0.0)
+)
 
 
 def _run_at(plan: StepPlan, lrs: Tensor) -> None:
     for workspace in plan.workspaces:
         workspace.buffers.control[LEARNING_RATES:] = lrs
     plan.run(may_skip=False)
-
-
-def _checked(**options: Any) -> dict[str, Any]:
-    return {name: lars.RULE.options[name].checked(name, value) for name, value in options.items()}
 
 
 def _tensor_list(name: str, tensors: Iterable[Tensor], count: int | None = None) -> list[Tensor]:

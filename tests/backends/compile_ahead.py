@@ -15,6 +15,8 @@ from triton.backends.compiler import GPUTarget
 import longstride as ls
 from longstride.backends.triton import TritonBucket, kernels, matrices
 from longstride.step import plan_cache
+from tests.own_optimizers import Awkward
+from tests.rule.test_functions import ELEMENTWISE
 from tests.support import build, run, tensors
 
 LAUNCH = kernels.Launch.__call__
@@ -55,17 +57,37 @@ def launch_each_kind_of_kernel():
     run(
         optimizer := build("LAMB", tensors([(64, 64)], dtype=torch.bfloat16), "triton", state_dtype="int8"), 1
     )
-    (workspace,) = optimizer._stepper.last.tensors.plan.workspaces
+    (workspace,) = optimizer._stepper.last[0].plan.workspaces
     workspace.control.follow(workspace.buffers.control.clone())
     for shape in [(256, 512), (512, 256), (130, 301)]:
         run(ls.Muon(tensors([shape]), backend="triton"), 1)
+    run(Awkward(tensors([(64, 65)]), 0.1, backend="triton", state_dtype="int8"), 1)
     direction = torch.ones(2, 64, 64, dtype=torch.bfloat16)  # As it is on a GPU.
     matrices.cast(direction, direction.half(), matrices.norms(direction))
     matrices.cast(direction.half(), direction)
 
 
+@ls.optimizer(state={"μ": 0.0})
+def EveryFunction(weight, grad, state, *, lr, step):
+    for x, y in ((weight, grad), (lr, step)):
+        for template in (each for each in ELEMENTWISE if x is weight or "{c}" not in each):
+            state.μ += eval(template.format(a="x", b="y", c="x", n="1.5"), {"x": x, "y": y, "torch": torch})
+    return weight
+
+
 def launch_every_rule_and_dtype():
-    for name in ("SGD", "Adam", "AdamW", "RMSprop", "LARS", "LARC", "LAMB"):  # The other three come below.
+    run(EveryFunction(tensors(), 0.1, backend="triton"), 1)
+    for name in (
+        "SGD",
+        "Adam",
+        "AdamW",
+        "RMSprop",
+        "LARS",
+        "LARC",
+        "LAMB",
+        "NAdam",
+        "NovoGrad",
+    ):  # The other three come below.
         run(build(name, tensors(), "triton"), 1)
     for dtype in (torch.float64, torch.bfloat16, torch.float16):
         run(build("LAMB", tensors(dtype=dtype), "triton"), 1)

@@ -18,7 +18,6 @@ import torch
 
 import longstride as ls
 from longstride.backends.numba import compiler, loops, threads, work
-from longstride.rule import stages
 from tests.support import OPTIMIZERS, assert_same, build, give_gradients, params_of, run, tensors
 
 # Muon takes matrices, needs scratch for them, and multiplies them with torch's own kernels.
@@ -53,10 +52,10 @@ def test_each_processors_tuning_gives_the_same_bits(name, monkeypatch, request):
     tunings = {loops.tuning_for(each) for each in (["+avx512f"], ["+sse4a"], ["+sse4a", "+avx512f"])}
     assert len(tunings) == 3
     expected = result(name, 1)
-    request.addfinalizer(compiler.compiled_stage.cache_clear)
+    request.addfinalizer(compiler.compiled.cache_clear)
     for tuning in tunings:
         monkeypatch.setattr(loops, "tuning_for", lambda _, tuning=tuning: tuning)
-        compiler.compiled_stage.cache_clear()
+        compiler.compiled.cache_clear()
         assert_same(result(name, 1), expected)
 
 
@@ -87,20 +86,21 @@ def test_without_openmp_a_pool_of_threads_gives_the_same_bits(monkeypatch):
 
 
 @pytest.mark.parametrize("count", [1, 2, 64])
-@pytest.mark.parametrize("actions", [work.COUNT + work.AFTER, work.BEFORE + work.SUM, 15])
-def test_the_tasks_do_each_action_to_each_element_once(actions, count):
+@pytest.mark.parametrize(
+    "kinds", [[work.PASS], [work.COUNT, work.PASS, work.COMBINE, work.PASS, work.FINISH]]
+)
+def test_the_tasks_do_each_action_to_each_element_once_and_in_order(kinds, count):
     sizes = np.array([0, 1, 10**7 + 3, 5000, 2**31 + 5])
-    covered = {action: np.zeros(len(sizes), dtype=np.int64) for action in (1, 2, 4, 8)}
-    for phase in work.divide(sizes, actions, count):
+    expected = np.array([sizes if kind == work.PASS else np.ones_like(sizes) for kind in kinds])
+    covered = np.zeros_like(expected)
+    for phase in work.divide(sizes, list(map(work.Action, kinds)), count):
         assert (phase.tasks[0], phase.tasks[-1]) == (0, len(phase.items))
-        for tensor, start, stop, done in phase.items:
-            for action in covered:
-                covered[action][tensor] += bool(done & action) * (
-                    1 if action in (work.COUNT, work.SUM) else stop - start
-                )
-    for action, amounts in covered.items():
-        expected = np.ones_like(sizes) if action in (work.COUNT, work.SUM) else sizes
-        assert amounts.tolist() == (expected * bool(actions & action)).tolist()
+        earlier = covered.copy()
+        for tensor, start, stop, first, end in phase.items:
+            assert earlier[:first, tensor].tolist() == expected[:first, tensor].tolist()
+            for index in range(first, end):
+                covered[index, tensor] += stop - start if kinds[index] == work.PASS else 1
+    assert covered.tolist() == expected.tolist()
 
 
 @pytest.mark.minimums
@@ -142,7 +142,7 @@ def test_a_forked_child_steps_on_several_threads_after_its_parent_has():
 def test_the_loops_use_vector_instructions_in_the_elements_precision(monkeypatch):
     optimizer = build("LAMB", tensors())
     run(optimizer, 1)
-    (bucket,) = optimizer._stepper.last.tensors.plan.buckets
+    (bucket,) = optimizer._stepper.last[0].plan.buckets
     compiled = []
     monkeypatch.setattr(compiler, "_functions", {})
     original = compiler.numba.cfunc
@@ -151,7 +151,7 @@ def test_the_loops_use_vector_instructions_in_the_elements_precision(monkeypatch
         return lambda function: compiled.append(original(signature)(function)) or compiled[-1]
 
     monkeypatch.setattr(compiler.numba, "cfunc", uncached)
-    compiler.compiled_stage.__wrapped__(bucket.spec, stages.before)
+    compiler.compiled.__wrapped__(bucket.spec, bucket.passes.each[0])
     assembly = compiled[0]._library.get_asm_str()
     assert re.search(r"sqrtps\s", assembly)
     assert re.search(r"divps\s", assembly)

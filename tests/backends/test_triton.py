@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 import longstride as ls
 from longstride.backends import selection
 from longstride.backends.triton import TritonBucket, kernels, matrices, self_check, source
-from longstride.rule import stages
+from longstride.rule.traced import Traced
 from tests.support import (
     HAS_GPU,
     OPTIMIZERS,
@@ -92,7 +92,7 @@ class Watch(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name = function.__name__
-        if not self.inside:
+        if not self.inside and Traced not in types:
             assert name not in self.READS, f"{name} reads to the host"
             if name not in self.FREE and "record_function" not in name:
                 self.launches.append(f"torch.{name}")
@@ -111,7 +111,7 @@ def test_the_watch_catches_a_read_and_a_torch_operation(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "count"), [*((name, 3) for name in WITHOUT_MUON), ("SGD", 30), ("LAMB", 30)]
 )
-def test_at_most_five_launches_at_any_size_and_no_read_to_the_host(name, count, monkeypatch):
+def test_the_same_few_launches_at_any_size_and_no_read_to_the_host(name, count, monkeypatch):
     params = tensors([(9000,), *[(5,)] * (count - 1)], backend="triton")
     differing = {
         "weight_decay": 0.0,
@@ -129,8 +129,9 @@ def test_at_most_five_launches_at_any_size_and_no_read_to_the_host(name, count, 
     watch.launches.clear()
     with watch:
         optimizer.step()
-    measuring = ["before", "add_up"] if name in ("LARS", "LARC", "LAMB") else []
-    assert watch.launches == ["torch.copy_", "grad_squares", "tick", *measuring, "after"]
+    measuring = ["before", "add_up"] if name in ("LARS", "LARC", "LAMB", "NovoGrad") else []
+    scalars = ["finish"] if name in ("NAdam", "NovoGrad") else []
+    assert watch.launches == ["torch.copy_", "grad_squares", "tick", *measuring, "after", *scalars]
 
 
 @pytest.mark.parametrize(
@@ -177,7 +178,7 @@ def test_a_function_that_changes_its_mind_is_followed_and_not_its_table():
 def test_a_second_device_follows_the_first_ones_control_vector_and_counts_its_own_steps():
     optimizer = build("AdamW", tensors(backend="triton"), "triton")
     params = run(optimizer, 1)
-    (workspace,) = optimizer._stepper.last.tensors.plan.workspaces
+    (workspace,) = optimizer._stepper.last[0].plan.workspaces
     for skip in (0.0, 1.0):
         vector = torch.tensor([skip, 0.5, 3.0, 0.1], dtype=torch.float64, device=DEVICE)
         workspace.control.follow(vector)
@@ -212,7 +213,7 @@ def test_the_kernels_compile_for_sm_80_and_sm_90_with_128_bit_accesses_and_no_at
     assert done.returncode == 0, done.stderr
     compiled = json.loads(done.stdout)
     names = {"tick", "count_steps", "add_up", "grad_squares", "before", "after", "triangle", "convert"}
-    names.add("measure")
+    names |= {"measure", "finish"}
     assert {(kernel["name"], kernel["capability"]) for kernel in compiled} == {
         (n, c) for n in names for c in (80, 90)
     }
@@ -248,9 +249,9 @@ def test_sound_kernels_pass_their_self_check_which_draws_no_random_numbers(name,
 
 
 def wrong_update(monkeypatch):
-    def kernel(spec, stage):
-        text = source._Writer(spec, stage).source()
-        return source._define(stage.__name__, text.replace(" - v", " + v") if stage is stages.after else text)
+    def kernel(spec, program):
+        text = source._Writer(spec, program).source()
+        return source._define(program.name, text.replace(" - v", " + v") if program.name == "after" else text)
 
     monkeypatch.setattr(source, "kernel", kernel)
 

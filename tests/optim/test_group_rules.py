@@ -1,12 +1,15 @@
-"""A group that names AdamW as its rule, inside another optimizer, and the norm that their one clip sees."""
+"""A group that names its own rule, inside another optimizer, and the norm that their one clip sees."""
 
+import copy
 import pickle
 
 import pytest
 import torch
 
 import longstride as ls
+from tests.own_optimizers import Adan
 from tests.support import (
+    OPTIMIZERS,
     assert_near,
     assert_same,
     build,
@@ -61,11 +64,44 @@ def test_it_saves_loads_and_pickles_and_refuses_a_state_under_another_rule():
     assert snapshot(plain) == before
 
 
+@pytest.mark.parametrize("rule", [*map(str.lower, OPTIMIZERS), ls.LAMB, Adan], ids=str)
+def test_a_group_takes_the_steps_of_any_of_our_optimizers_or_of_a_users(rule):
+    kind = {name.lower(): getattr(ls, name) for name in OPTIMIZERS}.get(rule, rule)
+    first, *others = tensors([(3,), (5, 7), (4, 2)])
+    outer = ls.RMSprop(
+        [{"params": [first]}, {"params": others, "rule": rule}], 0.01, 0.5, 0.3, weight_decay=0.1
+    )
+    inherited = {"alpha": 0.5, "eps": 0.3} if kind is ls.RMSprop else {}
+    alone = kind(tensors([(3,), (5, 7), (4, 2)])[1:], 0.01, weight_decay=0.1, **inherited)
+    for step in range(3):
+        for param, twin in zip(params_of(alone), run(outer, 1, first=step)[1:], strict=True):
+            param.grad = twin.grad
+        alone.step()
+    assert_same(others, params_of(alone))
+
+
+def test_a_stored_rule_that_had_no_effect_in_its_release_has_none_now():
+    run(original := build("SGD", tensors()), 2)
+    saved, pickled = copy.deepcopy(original.state_dict()), copy.deepcopy(original.__getstate__())
+    for state in (saved, pickled):
+        state["param_groups"][0]["rule"] = "lion"
+    del pickled["longstride"]["cuda_graph"]
+    loaded, unpickled = build("SGD", copy.deepcopy(params_of(original))), ls.SGD.__new__(ls.SGD)
+    loaded.load_state_dict(saved)
+    unpickled.__setstate__(pickled)
+    expected = run(original, 2, first=2)
+    for optimizer in (loaded, unpickled):
+        assert_same(run(optimizer, 2, first=2), expected)
+        assert optimizer.param_groups[0]["user_rule"] == "lion"
+    with pytest.raises(ValueError, match="under SGD would go to one under Lion"):
+        build("SGD", [{"params": tensors(), "rule": "lion"}]).load_state_dict(saved)
+
+
 def test_its_options_are_adamws_and_an_unknown_rule_is_refused():
     with pytest.raises(ValueError, match=r"betas\[1\] must be"):
         ls.SGD([{"params": tensors(), "rule": "adamw", "betas": (0.9, 1.0)}])
-    for name in ("AdamW", "adam", ls.AdamW, ["any", "value"]):
-        with pytest.raises(ValueError, match=r"Unknown rule .*Choose from: adamw"):
+    for name in ("adam_w", torch.optim.AdamW, ["any", "value"]):
+        with pytest.raises(ValueError, match=r"Unknown rule .*Choose from: .*adamw"):
             build("SGD", [{"params": tensors(), "rule": name}])
     for name in ("sgd", None):
         assert_same(

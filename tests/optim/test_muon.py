@@ -10,8 +10,9 @@ import torch
 
 import longstride as ls
 from longstride import _torch
+from longstride.optim.muon import iteration, stage
 from longstride.step.lr_scale import scale_of
-from longstride.step.matrices import iteration, rounds, stacks
+from longstride.step.matrices import rounds
 from tests.support import (
     HAS_GPU,
     assert_near,
@@ -95,6 +96,21 @@ def test_against_timm(options, monkeypatch):
     assert_same_steps(ours, muon.Muon(tensors(shapes), **options))
 
 
+def test_with_nesterov_timms_other_tensors_follow_nadam(monkeypatch):
+    from timm.optim import muon
+
+    function, options = muon.zeropower_via_newtonschulz, {"nesterov": True, "weight_decay": 0.2}
+    monkeypatch.setattr(muon, function.__name__, lambda *a, **k: function(*a, **k, dtype=torch.float32))
+    model = torch.nn.Linear(7, 5)
+    theirs = muon.Muon(copy.deepcopy(model).parameters(), **options)
+    groups = ls.muon_groups(
+        model, adamw={"rule": "nadam", "betas": (0.9, 0.95), "eps": 1e-7}, no_muon=(), no_decay=()
+    )
+    assert_near(
+        run(ls.Muon(groups, dialect="timm", ns_dtype="float32", **options), 10), run(theirs, 10), 1e-5
+    )
+
+
 class Written(torch.optim.Optimizer):
     """The rule for one matrix at a time, in float64."""
 
@@ -163,9 +179,16 @@ def automatic(request):
     def update(gradient, **options):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(_torch, "cpu_prefers_bfloat16", lambda: request.param == "bfloat16")
-            for name in ("choose", "direction_dtype") if request.param == "float16" else ():
-                real = getattr(iteration, name)
-                patch.setattr(iteration, name, lambda a, _, c, real=real: real(a, torch.device("cuda"), c))
+            if request.param == "float16":
+                choose, dtype_of = iteration.choose, stage.Orthogonalise.direction_dtype
+                patch.setattr(
+                    iteration, "choose", lambda dtype, _, fused: choose(dtype, torch.device("cuda"), fused)
+                )
+                patch.setattr(
+                    stage.Orthogonalise,
+                    "direction_dtype",
+                    lambda own, weight, label: dtype_of(own, weight.to("meta"), label),
+                )
             return update_for(gradient, **options)
 
     return update
@@ -303,11 +326,11 @@ def test_bounds_on_the_scratch_change_no_result(backend, monkeypatch):
         params = tensors([(6, 8)] * 7 + [(5, 4, 8)] * 2)
         optimizer = ls.Muon(params, **EXACT, flatten=False, second_moment="row", backend=backend)
         run(optimizer, 3)
-        return params, optimizer._stepper.last.tensors.plan._rounds
+        return params, optimizer._stepper.last[0].plan._rounds
 
     expected, _ = train()
     monkeypatch.setitem(rounds._LARGEST_ROUND, "cpu", 150)
-    monkeypatch.setitem(stacks._AT_ONCE, "cpu", 100)
+    monkeypatch.setitem(stage._AT_ONCE, "cpu", 100)
     params, used = train()
     assert_near(params, expected, 1e-6)
     assert len(used) == 5
@@ -419,7 +442,7 @@ def test_the_state_is_plain_and_a_loaded_copied_or_pickled_run_goes_on_alike(tmp
         run(other, 2, first=3)
         assert snapshot(other) == snapshot(optimizer)
     saved["state"][0]["second_moment"] = torch.zeros(6)
-    with pytest.raises(ValueError, match=r"second moment of parameter 0 has shape \(6,\).* vector of 4"):
+    with pytest.raises(ValueError, match=r"'second_moment' of parameter 0 has shape \(6,\).* for \(4,\)"):
         loaded.load_state_dict(saved)
 
 
@@ -448,7 +471,7 @@ def test_what_cannot_work_is_refused_at_once(shape, options, message):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"row_blocks": 3}, "does not divide"), ({"second_moment": "long"}, "call for a plain vector of 6")],
+    [({"row_blocks": 3}, "does not divide"), ({"second_moment": "long"}, r"calls for \(6,\)")],
 )
 def test_a_later_change_that_cannot_work_is_refused_before_anything_moves(change, message):
     run(optimizer := mixed(0.02, {}), 1)

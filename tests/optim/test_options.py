@@ -17,14 +17,19 @@ from tests.support import (
 )
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop"])
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "NAdam", "RMSprop"])
 @pytest.mark.minimums
 def test_the_drop_ins_have_torchs_signature_defaults_and_state_names(name):
     ours, theirs = (inspect.signature(getattr(library, name)).parameters for library in (ls, torch.optim))
     assert [(p.name, p.kind, p.default) for p in ours.values()][: len(theirs)] == [
         (p.name, p.kind, p.default) for p in theirs.values()
     ]
-    extra = {"Adam": {"amsgrad": True}, "AdamW": {}, "RMSprop": {"momentum": 0.9, "centered": True}}
+    extra = {
+        "Adam": {"amsgrad": True},
+        "AdamW": {},
+        "NAdam": {},
+        "RMSprop": {"momentum": 0.9, "centered": True},
+    }
     states = []
     for library in (ls, torch.optim):
         optimizer = getattr(library, name)(tensors(), **extra.get(name, {"momentum": 0.9}))
@@ -56,7 +61,17 @@ def test_an_option_left_unset_takes_the_dialects_value_and_none_turns_it_off():
     assert ls.RMSprop(tensors(), dialect="tensorflow").defaults["alpha"] == 0.9
     assert ls.RMSprop(tensors(), alpha=0.99, dialect="tensorflow").defaults["alpha"] == 0.99
     dialects = {name: getattr(ls, name)(tensors([(2, 2)]), 0.1).dialect for name in OPTIMIZERS}
-    assert list(dialects.values()) == [*["torch"] * 4, "mlperf", "apex", "optax", "timm", "optax", "torch"]
+    assert list(dialects.values()) == [
+        *["torch"] * 4,
+        "mlperf",
+        "apex",
+        "optax",
+        "timm",
+        "optax",
+        "torch",
+        "timm",
+        "torch",
+    ]
 
 
 @pytest.mark.parametrize(

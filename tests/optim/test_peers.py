@@ -62,6 +62,17 @@ PEERS = {
     "SGD/torch": (torch.optim.SGD, options(MOMENTUM, maximize=FLAG)),
     "Adam/torch": (torch.optim.Adam, options(**ADAM, decoupled_weight_decay=FLAG)),
     "AdamW/torch": (torch.optim.AdamW, options(**ADAM)),
+    "NAdam/torch": (
+        torch.optim.NAdam,
+        options(
+            betas=BETAS, eps=EPS, momentum_decay=st.sampled_from([0.0, 0.3]), decoupled_weight_decay=FLAG
+        ),
+    ),
+    "NAdam/timm": (timm.optim.NAdamW, options(betas=BETAS, eps=EPS, maximize=FLAG)),
+    "NovoGrad/timm": (
+        timm.optim.NvNovoGrad,
+        options(betas=BETAS, eps=EPS, amsgrad=FLAG, grad_averaging=FLAG, decoupled_weight_decay=FLAG),
+    ),
     "RMSprop/torch": (torch.optim.RMSprop, options(**RMSPROP, maximize=FLAG)),
     "RMSprop/timm": (
         timm.optim.RMSpropTF,
@@ -111,6 +122,7 @@ def test_both_cpu_back_ends_equal_the_live_peer(pair, data, shapes, rates, dtype
             return getattr(ls, name)(groups, lr=0.1, dialect=dialect, backend=backend)
 
         limit = 1e-10 if dtype == torch.float64 and dialect == "torch" else tolerance(name)
+        limit = 1e-6 if (name, limit) == ("NAdam", 1e-10) else limit  # torch's mu_product is always float32.
         assert_near(train(make, shapes, groups, rates, dtype, channels_last), expected, limit)
 
 
@@ -164,11 +176,15 @@ def test_each_tensor_counts_its_own_steps_as_in_torch(name):
     assert_near(*results, tolerance(name))
 
 
-def test_lion_equals_timms_and_continues_its_state():
+@pytest.mark.parametrize(
+    ("kind", "peer"),
+    [(ls.Lion, timm.optim.Lion), (ls.NAdam, torch.optim.NAdam), (ls.NovoGrad, timm.optim.NvNovoGrad)],
+)
+def test_it_equals_its_peer_and_continues_the_peers_state(kind, peer):
     options = {"lr": 0.01, "betas": (0.8, 0.9), "weight_decay": 0.3}
-    theirs, ours = timm.optim.Lion(tensors(), **options), ls.Lion(tensors(), **options)
+    theirs, ours = peer(tensors(), **options), kind(tensors(), **options)
     assert_near(run(ours, 5), weights := run(theirs, 5), 1e-6)
-    resumed = ls.Lion([each.detach().clone().requires_grad_() for each in weights])
+    resumed = kind([each.detach().clone().requires_grad_() for each in weights])
     resumed.load_state_dict(theirs.state_dict())
     assert_near(run(resumed, 5, first=5), run(theirs, 5, first=5), 1e-6)
 

@@ -35,8 +35,8 @@ if not HAS_GPU:
 
 
 def test_the_traces_cover_all_the_recorded_dialects():
-    assert len(CASES) == 133
-    assert len({(case["optimizer"], case["dialect"]) for case in CASES}) == 23
+    assert len(CASES) == 138
+    assert len({(case["optimizer"], case["dialect"]) for case in CASES}) == 25
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,14 @@ def test_trace(case, backend, steps):
     for name, param in params.items():
         exempt = name in case["exempt"]
         decay = {"weight_decay": 0} if exempt or name in case["no_decay"] else {}
-        groups.append({"params": [param], **decay, **({"adapt": False} if exempt else {})})
+        groups.append(
+            {
+                "params": [param],
+                "rule": case.get("rules", {}).get(name),
+                **decay,
+                **({"adapt": False} if exempt else {}),
+            }
+        )
     kind = getattr(ls, case["optimizer"])
     optimizer = kind(groups, lr=1.0, dialect=case["dialect"], backend=backend, **case["kwargs"])
     for lr, grads, expected in list(zip(case["lrs"], case["grads"], case["expected"], strict=True))[:steps]:

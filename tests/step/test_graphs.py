@@ -11,8 +11,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import longstride as ls
+from longstride.backends import memory
 from longstride.backends.triton import kernels
-from longstride.step import graphs, learning_rates
+from longstride.step import learning_rates
 from tests.support import (
     HAS_GPU,
     OPTIMIZERS,
@@ -65,7 +66,7 @@ def capture(optimizer):
         return graph
     recorder, launch = Recorder(), kernels.Launch.__call__
     with pytest.MonkeyPatch.context() as patch, recorder:
-        patch.setattr(graphs, "is_capturing", lambda device: True)
+        patch.setattr(memory, "is_capturing", lambda device: True)
         patch.setattr(
             kernels.Launch, "__call__", lambda *arguments: recorder.work.append(lambda: launch(*arguments))
         )

@@ -6,7 +6,7 @@ import transformers
 from torch import nn
 
 import longstride as ls
-from longstride.rule.matrices import SCALES
+from longstride.optim.muon.stage import SCALES
 from tests.support import (
     assert_near,
     assert_same,

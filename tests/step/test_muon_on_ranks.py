@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import longstride as ls
 from longstride.bench import cases, models
-from longstride.step.matrices.iteration import Iteration
+from longstride.optim.muon.iteration import Iteration
 from tests.ranks import DEVICE, folder, from_all_ranks, line, on_ranks, whole
 from tests.support import assert_near, assert_same, give_gradients, run, tensors
 

@@ -3,6 +3,8 @@
 import copy
 import math
 from contextlib import contextmanager
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import longstride as ls
 from longstride import _torch
+from tests.own_optimizers import TIMM, Awkward, OnPlainTensors
 from tests.ranks import DEVICE, folder, from_all_ranks, line, on_ranks, whole
 from tests.support import OPTIMIZERS, assert_near, assert_same, build, give_gradients, run, tensors
 
@@ -55,7 +58,7 @@ def one_process(name, steps, **changes):
 
 def assert_same_stats(optimizer, reference):
     for key, stats in reference.stats().items():
-        assert optimizer.stats()[key] == (pytest.approx(stats, rel=1e-4) if stats.trust_ratio else stats)
+        assert optimizer.stats()[key] == pytest.approx(stats, rel=1e-4)
 
 
 @contextmanager
@@ -78,6 +81,40 @@ def test_fsdp2_equals_one_process():
             assert_near(train(model, optimizer, 3), expected, 1e-5)
             assert_same_stats(optimizer, reference)
             assert ("portable" in optimizer.backends_used) == (backend == "portable")
+
+
+@on_ranks(2, 3)
+def test_a_users_optimizer_on_uneven_and_empty_shards_equals_timms_or_its_own_function():
+    for kind, backend in product([*TIMM, Awkward], ("auto", "portable", "triton")):
+        reference, model = make_model(), sharded(make_model())
+        options = {"lr": 0.02} | ({"weight_decay": 0.1} if kind in TIMM else {})
+        for each in (reference, model):
+            nn.init.constant_(each[1].bias, 0.1)  # The user's LAMB has no guard against a norm of zero.
+        oracle = TIMM.get(kind, partial(OnPlainTensors, kind))(reference.parameters(), **options)
+        optimizer, steps = (
+            kind(model.parameters(), backend=backend, **options),
+            2 if backend == "triton" else 7,
+        )
+        assert_near(train(model, optimizer, steps), train(reference, oracle, steps, alone=True), 1e-5)
+        scalars = [state[name].item() for state in optimizer.state.values() for name in kind._rule.scalars]
+        assert from_all_ranks(scalars) == [scalars] * dist.get_world_size()
+
+
+@on_ranks(2, 3)
+def test_a_maximum_over_shards_has_every_ranks_nan_and_infinity():
+    @ls.optimizer(state={"high": 0.0, "low": 0.0}, scalars=["high", "low"])
+    def Extremes(weight, grad, state, *, lr):
+        state.high, state.low = grad.max(), grad.min()
+        return weight
+
+    for special, row, backend in product((math.nan, math.inf, -3.0), (0, 1), ("auto", "portable", "triton")):
+        grad = -torch.ones(2, 3, device=DEVICE)
+        grad[row, 1] = special
+        param = nn.Parameter(distribute_tensor(grad.clone(), line(), [Shard(0)]))
+        param.grad, optimizer = param.detach().clone(), Extremes([param], 0.1, backend=backend)
+        optimizer.step()
+        found = [optimizer.state[param][name].item() for name in ("high", "low")]
+        assert found == pytest.approx([grad.max().item(), grad.min().item()], nan_ok=True)
 
 
 @on_ranks(2)

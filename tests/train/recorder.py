@@ -14,10 +14,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from longstride import _cuda_graphs
+from longstride.backends import memory
 from longstride.backends.triton import kernels
-from longstride.step import graphs
 from longstride.train.support import seeding
-from longstride.train.update.graphs import cuda
 
 WAITING = {"_local_scalar_dense", "nonzero", "equal", "masked_select"}
 
@@ -90,7 +90,7 @@ class Pool:
     def capture(self, work):
         graph, launch, seed = Graph(), kernels.Launch.__call__, torch.get_rng_state()
         with pytest.MonkeyPatch.context() as patch, graph.watching() as reads:
-            patch.setattr(graphs, "is_capturing", lambda device: True)
+            patch.setattr(memory, "is_capturing", lambda device: True)
             patch.setattr(
                 kernels.Launch, "__call__", lambda *given: graph.work.append(lambda: launch(*given))
             )
@@ -117,7 +117,7 @@ class Pool:
 def observe(work, device):
     with Reads().watching() as reads:
         work()
-    return cuda.Observed(bool(reads), bytes_borrowed=0, bytes_free=math.inf)
+    return _cuda_graphs.Observed(bool(reads), bytes_borrowed=0, bytes_free=math.inf)
 
 
 def install(patch):
@@ -129,10 +129,10 @@ def install(patch):
             launch(*arguments)
 
     patch.setattr(kernels.Launch, "__call__", unseen_launch)
-    patch.setattr(cuda, "has_graphs", lambda device: True)
-    patch.setattr(cuda, "Pool", Pool)
-    patch.setattr(cuda, "observe", observe)
+    patch.setattr(_cuda_graphs, "has_graphs", lambda device: True)
+    patch.setattr(_cuda_graphs, "Pool", Pool)
+    patch.setattr(_cuda_graphs, "observe", observe)
     # torch's generator on the CPU plays the device's, so only NumPy's and Python's count as the host's.
-    patch.setattr(cuda, "generator", lambda device: torch.default_generator)
+    patch.setattr(_cuda_graphs, "generator", lambda device: torch.default_generator)
     patch.setattr(seeding, "generator_states", lambda: states()[1:])
     counts.clear()

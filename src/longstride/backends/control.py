@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longstride.rule.contract import Value
 from longstride.rule.maths import sqrt, where
+from longstride.rule.trace import Value
 
 SKIP, FACTOR, NORM, LEARNING_RATES = range(4)
 """Places in the control vector. `NORM` is the gradients' norm before clipping."""

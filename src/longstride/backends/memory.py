@@ -1,6 +1,7 @@
 """What a kernel must know about a tensor's memory before it takes its address, and helpers for device memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,24 @@ def to_device(values: np.ndarray, device: torch.device) -> Tensor:
 def current_stream(device: torch.device) -> Any:
     """The stream on which work for `device` is queued now, or None if it has no streams."""
     return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work sent to `device` is being recorded in a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+@contextmanager
+def waiting_allowed(device: torch.device) -> Iterator[None]:
+    """For a check that runs once. A user may have told torch to raise whenever the host waits for a GPU."""
+    mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
 
 
 def use_on_current_stream(tensors: Iterable[Tensor]) -> None:

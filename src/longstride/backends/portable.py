@@ -1,147 +1,152 @@
-"""The back end for every device and layout: it calls a rule's stages on tensors, and reads nothing to the host."""
+"""The back end for every device and layout: it interprets the passes with torch, and reads nothing to the host."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from longstride.backends import rows
-from longstride.backends.control import FACTOR, LEARNING_RATES, SKIP
-from longstride.backends.protocol import STEP, Bucket, Entry
-from longstride.rule import quantisation, stages
-from longstride.rule.stages import KernelSpec, Stage
+from longstride.backends import interpreter, rows
+from longstride.backends.control import SKIP, Buffers
+from longstride.backends.protocol import STEP, Bucket
+from longstride.rule import quantisation
+from longstride.rule.passes import GRAD_SQUARES
+from longstride.rule.trace import REDUCTIONS, Program
 
 # Working in slices bounds the temporaries. On the CPU it also keeps them in cache, and keeps each sum below
 # the size at which torch would share it among threads, which would make its rounding depend on their number.
 _SLICE_SIZES = {"cpu": 1 << 15, "cuda": 1 << 24, "mps": 1 << 24}
 
 
-class _Numbers:
-    """The numbers that a rule gets as `c`. `torch.compile` cannot trace the making of a SimpleNamespace."""
-
-    first_counter: Tensor | None = None
-    counter: Tensor
-
-    def __init__(self, **values: Any) -> None:
-        for name, value in values.items():
-            setattr(self, name, value)
-
-
 class PortableBucket(Bucket):
     backend = "portable"
 
-    def __init__(
-        self, spec: KernelSpec, entries: Sequence[Entry], sizes: Sequence[int], device: torch.device
-    ) -> None:
-        super().__init__(spec, entries, sizes, device)
-        self._codecs = spec.by_name
-        self._compute_dtype = spec.compute_dtype
+    def attach(self, buffers: Buffers, table: Tensor) -> None:
+        super().attach(buffers, table)
+        # These are made here, because `torch.compile` traces all that `run` does.
+        self.per_tensor, self._compute_dtype = interpreter.PerTensor(self), self.spec.compute_dtype
+        self._steps = [interpreter.steps_of(program) for program in self.passes.each]
 
     def bind(self, tensors: Sequence[Any]) -> None:
-        # By row: the group, the tensors and the step counter of each entry that has a gradient.
+        # By row: the elementwise tensors and all the tensors of each entry that has a gradient.
         self._present = {}
         for row, entry in enumerate(self.entries if tensors else ()):
             if not entry.lacks_grad(tensors):
-                counter = tensors[entry.slots[STEP]] if STEP in entry.slots else None
-                self._present[row] = entry.group, entry.named_tensors(tensors), counter
+                self._present[row] = (
+                    entry.named_tensors(tensors),
+                    {name: tensors[slot] for name, slot in entry.slots.items()},
+                )
 
     def grad_squares(self, *, per_entry: bool) -> Tensor:
-        groups = self._groups()
-        sums = {
-            row: self._run(stages.grad_squares, {"grad": columns["grad"]}, _Numbers(**groups[group]))
-            for row, (group, columns, _) in self._present.items()
-        }
-        return self._stacked(sums, 1)[:, 0]
+        return self._run_pass(GRAD_SQUARES, interpreter.steps_of(GRAD_SQUARES), None)[:, 0]
 
-    def before(self, *, may_skip: bool) -> None:
-        skip = self._buffers.control[SKIP] != 0 if may_skip else None
-        for _, _, counter in self._present.values():
-            if counter is not None:
-                counter.add_(1 if skip is None else ~skip)
-        if self.spec.rule.before is not None:
-            sums = {row: self._run(stages.before, columns, c, skip=skip) for row, columns, c in self._each()}
-            self.sums.copy_(self._stacked(sums, self.sums.size(1)))
+    def run(self, index: int | None = None, *, may_skip: bool) -> None:
+        skip, count = self.buffers.control[SKIP] != 0 if may_skip else None, len(self.passes.each)
+        for each in range(count) if index is None else [index]:
+            for _, named in self._present.values() if each == 0 and self.spec.counted else ():
+                named[STEP].add_(1 if skip is None else ~skip)
+            program = self.passes.each[each]
+            totals = self._run_pass(program, self._steps[each], skip)
+            if program.terms:
+                self.totals[:, program.terms[0][1] : program.terms[-1][1] + 1] = totals
+            if each == count - 1 and self.passes.finish is not None:
+                values = self.per_tensor.values(self.passes.finish, self._states())
+                for name, position in self.passes.finish.stores:
+                    for row, (_, named) in self._present.items():
+                        new = values[position][row]
+                        named[name].copy_(new if skip is None else torch.where(skip, named[name], new))
 
-    def after(self, *, may_skip: bool) -> None:
-        skip = self._buffers.control[SKIP] != 0 if may_skip else None
-        for row, columns, c in self._each():
-            self._run(stages.after, columns, c, sums=self.sums[row].unbind(), skip=skip)
+    def _states(self) -> list[dict[str, Tensor]]:
+        return [self._present[row][1] if row in self._present else {} for row in range(len(self.entries))]
 
-    def _stacked(self, sums: dict[int, Tensor], count: int) -> Tensor:
-        """The rows' sums, with zeros for the entries that have no gradient."""
-        zeros = self.sums.new_zeros(count)
-        return torch.stack([sums.get(row, zeros) for row in range(len(self.entries))])
+    def _run_pass(self, program: Program, steps: list[Any], skip: Tensor | None) -> Any:
+        """Return the entries' totals, if the program has terms."""
+        uniform, spread = self.per_tensor.values(program, self._states()), {}
+        for position, (op, operands, _, kind, _) in enumerate(program.instructions):
+            if op == "spread":
+                vector = uniform[operands[0]]
+                spread[position] = (vector.to(self._compute_dtype) if kind == "float" else vector).unbind()
+        neutral = [self.totals.new_full((), REDUCTIONS[op]) for op, _, _ in program.terms]
+        totals = [list(neutral) for _ in self.entries]
+        for row in self._present:
+            for part in self._parts(row, program):
+                values = interpreter.run_steps(
+                    steps, {at: each[row] for at, each in spread.items()}, part.given
+                )
+                for place, (op, _, position) in enumerate(program.terms):
+                    total, found = (
+                        totals[row][place],
+                        part.reduced(op, values[position]).to(self.totals.dtype),
+                    )
+                    totals[row][place] = total + found if op == "sum" else torch.maximum(total, found)
+                # A value that is only loaded is still the memory of a tensor that may be written first.
+                stores = {
+                    name: values[at].clone() if program.instructions[at].op == "load" else values[at]
+                    for name, at in program.stores
+                }
+                for name, value in stores.items():
+                    part.write(
+                        name, value if skip is None else torch.where(skip, part.given("load", name), value)
+                    )
+        return torch.stack([torch.stack(each) for each in totals]) if program.terms else None
 
-    def _numbers(self, vector: Tensor) -> Sequence[Any]:
-        """Python numbers are quicker, but a compiler would bake them into its graph."""
-        on_host = self.device.type == "cpu" and not torch.compiler.is_compiling()
-        return vector.tolist() if on_host else vector.unbind()
-
-    def _groups(self) -> dict[int, dict[str, Any]]:
-        groups = {}
-        for group in sorted({entry.group for entry in self.entries}):
-            row = zip(self.spec.coefficients, self._numbers(self._buffers.coefficients[group]), strict=False)
-            groups[group] = {
-                name: number if known is float else number != 0 if known is bool else known
-                for (name, known), number in row
-            }
-        return groups
-
-    def _each(self) -> Iterator[tuple[int, dict[str, Tensor], _Numbers]]:
-        """The row, the tensors and the `c` of each entry that has a gradient."""
-        groups, control = self._groups(), self._numbers(self._buffers.control)
-        for row, (group, columns, counter) in self._present.items():
-            step = 1.0 if counter is None else self._numbers(counter.to(self.sums.dtype)[None])[0]
-            lr, factor = control[LEARNING_RATES + group], control[FACTOR]
-            c = _Numbers(**groups[group], lr=lr, grad_factor=factor, step=step)
-            if self.spec.quantised and counter is not None:
-                c.first_counter = counter.int() * quantisation.STEP_STRIDE + self.entries[row].seed_offset
-            yield row, columns, c
-
-    def _run(
-        self,
-        stage: Stage,
-        columns: dict[str, Tensor],
-        c: _Numbers,
-        *,
-        sums: Sequence[Tensor] = (),
-        skip: Tensor | None = None,
-    ) -> Any:
-        """Run one stage over one entry, and return the sums of its terms, if it has any."""
+    def _parts(self, row: int, program: Program) -> Iterator["_Part"]:
+        columns, named = self._present[row]
         limit = None if torch.compiler.is_compiling() else _SLICE_SIZES.get(self.device.type)
-        total = None
-        # Quantised state needs each element's block and index.
-        in_rows = c.first_counter is not None
-        slices: Iterator[Any] = (
-            rows.slices(columns, rows.order_of(columns["weight"]), limit)
-            if in_rows
-            else _slices(columns, limit)
+        if program is GRAD_SQUARES or not self.spec.quantised:
+            for views in _slices({"grad": columns["grad"]} if program is GRAD_SQUARES else columns, limit):
+                yield _Part(views, self._compute_dtype)
+            return
+        first_counter = named[STEP].int() * quantisation.STEP_STRIDE + self.entries[row].seed_offset
+        for blocks in rows.slices(columns, rows.order_of(columns["weight"]), limit):
+            yield _PartInBlocks(blocks, self._compute_dtype, first_counter)
+
+
+class _Part:
+    """Matching views of a weight's tensors."""
+
+    def __init__(self, views: dict[str, Tensor], dtype: torch.dtype) -> None:
+        self._views, self._dtype = views, dtype
+
+    def given(self, op: str, name: str) -> Tensor:
+        return self._widened(self._views[name])
+
+    def reduced(self, op: str, terms: Tensor) -> Tensor:
+        terms = terms.expand_as(next(iter(self._views.values())))
+        return (
+            terms.sum() if op == "sum" else terms.amax() if terms.numel() else terms.new_full((), -math.inf)
         )
-        for part in slices:
-            loaded = {name: self._widened(part.blocks(name) if in_rows else part[name]) for name in columns}
-            if in_rows:
-                c.counter = part.indices() + c.first_counter
-            stores, terms = stage(self.spec.rule, self._codecs, loaded, c, sums)
-            if terms:
-                partial = torch.stack([term.sum() for term in terms]).to(self.sums.dtype)
-                total = partial if total is None else total + partial
-            for name, value in stores.items():
-                kept = value if skip is None else torch.where(skip, loaded[name], value)
-                if in_rows:
-                    part.write(name, kept)
-                else:
-                    part[name].copy_(kept)
-        return self.sums.new_zeros(self.sums.size(1)) if total is None and in_rows else total
+
+    def write(self, name: str, value: Tensor) -> None:
+        self._views[name].copy_(value)
 
     def _widened(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._compute_dtype if tensor.is_floating_point() else torch.int32)
+        return tensor.to(self._dtype if tensor.is_floating_point() else torch.int32)
+
+
+class _PartInBlocks(_Part):
+    """Quantised state needs each element's block and index."""
+
+    def __init__(self, blocks: rows.BlockSlice, dtype: torch.dtype, first_counter: Tensor) -> None:
+        super().__init__(blocks.views, dtype)
+        self._blocks, self._first_counter, self._inside = blocks, first_counter, blocks.inside()
+
+    def given(self, op: str, name: str) -> Tensor:
+        if op == "load":
+            return self._widened(self._blocks.blocks(name))
+        return self._inside if op == "inside" else self._blocks.indices() + self._first_counter
+
+    def reduced(self, op: str, terms: Tensor) -> Tensor:
+        terms = torch.where(self._inside, terms, REDUCTIONS[op])
+        return terms.sum() if op == "sum" else terms.amax()
+
+    def write(self, name: str, value: Tensor) -> None:
+        self._blocks.write(name, value if value.ndim else value.expand_as(self._inside))
 
 
 def _slices(columns: dict[str, Tensor], limit: int | None) -> Iterator[dict[str, Tensor]]:
     """Matching views of all the tensors, of at most `limit` elements each."""
-    # A tensor of no dimensions would be promoted to the float64 of the per-tensor numbers.
-    columns = {name: tensor if tensor.ndim else tensor[None] for name, tensor in columns.items()}
     first = next(iter(columns.values()))
     if limit is None or first.numel() <= limit or type(first) not in (Tensor, torch.nn.Parameter):
         yield columns

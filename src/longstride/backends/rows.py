@@ -53,6 +53,12 @@ class BlockSlice(NamedTuple):
         stop = self.start + self.rows * self.length
         return self._padded(torch.arange(self.start, stop, device=device).int())
 
+    def inside(self) -> Tensor:
+        """False for the padding."""
+        return self._padded(
+            next(iter(self.views.values())).new_ones(self.rows * self.length, dtype=torch.bool)
+        )
+
     def write(self, name: str, blocks: Tensor) -> None:
         view = self.views[name]
         values = blocks[..., 0] if name.endswith(SCALES) else blocks.flatten(1)[:, : self.length]

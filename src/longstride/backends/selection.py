@@ -3,6 +3,7 @@
 All ranks of a job must decide alike. Back ends round differently, so a mix would let replicas drift apart.
 """
 
+import hashlib
 import importlib
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,8 +18,8 @@ from longstride._messages import unknown
 from longstride.backends import memory
 from longstride.backends.portable import PortableBucket
 from longstride.backends.protocol import Bucket, MatrixKernels
+from longstride.rule.passes import KernelSpec
 from longstride.rule.quantisation import SCALES
-from longstride.rule.stages import KernelSpec
 
 BACKENDS = ("auto", "portable", "numba", "triton")
 
@@ -62,7 +63,8 @@ class BackendSelector:
         """The chosen back end, or the portable back end if `auto` chose kernels that fail their self-check."""
         if self.requested != "auto" or chosen is PortableBucket:
             return chosen
-        fault = self._agreed(f"{chosen.backend} {spec.rule.name} {spec[1:]}", chosen.fault(spec, numbers, on))
+        subject = f"{chosen.backend} {hashlib.sha256(repr(spec).encode()).hexdigest()}"
+        fault = self._agreed(subject, chosen.fault(spec, numbers, on))
         return chosen if fault is None else self._fall_back(chosen.backend, label, fault)
 
     def matrix_kernels(self, chosen: type[Bucket], on: torch.device) -> MatrixKernels | None:

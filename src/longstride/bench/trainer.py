@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from longstride import schedules
+from longstride import _cuda_graphs, schedules
 from longstride.bench import targets
 from longstride.bench.session import Row, Session
 from longstride.bench.timing import Runner
@@ -36,7 +36,6 @@ from longstride.train.recipe.file import load_recipe
 from longstride.train.recipe.keys import Recipe
 from longstride.train.recipe_data import data_for
 from longstride.train.support.trees import map_tensors
-from longstride.train.update.graphs import cuda
 from longstride.train.update.optimizer import build_optimizer
 
 _FASHION = ["data.count=60000", "data.shape=[1,28,28]"]
@@ -68,13 +67,15 @@ def measure(session: Session) -> Iterator[Row]:
     for name, (source, overrides) in JOBS[device.type].items():
         recipe = _recipe(source, [*overrides, f"device={device.type}"])
         loop_throughput = partial(_loop_throughput, recipe, device)
-        with cuda.own_stream(device):
+        with _cuda_graphs.own_stream(device):
             contenders = {targets.COMMAND: partial(_command_throughput, recipe)}
             contenders[targets.EAGER_LOOP] = partial(loop_throughput, _bare_update(recipe, device))
-            if cuda.has_graphs(device):
+            if _cuda_graphs.has_graphs(device):
                 update = _bare_update(recipe, device)
                 loop_throughput(update)  # A capture needs a warm-up.
-                contenders[targets.GRAPH_LOOP] = partial(loop_throughput, cuda.Pool(device).capture(update))
+                contenders[targets.GRAPH_LOOP] = partial(
+                    loop_throughput, _cuda_graphs.Pool(device).capture(update)
+                )
             samples = [{key: run() for key, run in contenders.items()} for _ in range(session.rounds)]
         timings = {}
         for key in contenders:

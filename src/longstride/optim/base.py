@@ -1,18 +1,18 @@
 """What all the optimizers share: groups, the one `step`, and saving and loading."""
 
 import math
-import re
-import textwrap
-from collections.abc import Callable, Mapping, Sequence
-from operator import is_
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, overload
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 from torch.utils.weak import WeakIdKeyDictionary
 
 from longstride import _torch
 from longstride.backends.control import NORM, Signals
+from longstride.backends.selection import BackendSelector
 from longstride.integrations import deepspeed
 from longstride.optim import new_group, options, partial_views, stats
 from longstride.optim.loading import migrations, reading, saved_form
@@ -20,67 +20,60 @@ from longstride.rule.contract import Group, Rule
 from longstride.rule.options import STATE_DTYPE, switch
 from longstride.step import lr_scale
 from longstride.step import state as states
-from longstride.step.counts import APPLIED, SKIPPED, UpdateCounter
 from longstride.step.gather import keys_of
+from longstride.step.groups import Groups, counts_in
 from longstride.step.learning_rates import Schedule
 from longstride.step.lr_scale import LR_SCALE, NEUTRAL, Neutral
 from longstride.step.plan import Deferred
 from longstride.step.quantised_state import ORDER
+from longstride.step.settings import Setup
 from longstride.step.stepper import Stepper
 
 LearningRate = float | Tensor | Schedule
 
-_SHARED_OPTIONS = """maximize: Negate the gradient.
-grad_multiplier: Multiplies every gradient first.
-max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
-clip_grad_value: Then clamp each element of the gradient to plus or minus this.
-backend: "auto", "portable", "numba" or "triton".
-state_dtype: "float32", or to save memory "bfloat16" or "int8".
-fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for the device."""
-
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """A subclass names its rule, and hands its constructor's `locals()` to this constructor."""
+    """The base of the classes that `ls.optimizer` makes. Their constructors fill in `lr` and the options."""
 
+    function: ClassVar[Callable[..., Any]]
     _rule: ClassVar[Rule]
+    _hints: ClassVar[Sequence[str]]
     _is_outside_pipelines = False
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if cls.__doc__:
-            line = r"( *)\{the options that every optimizer has\}"
-            cls.__doc__ = re.sub(line, lambda found: textwrap.indent(_SHARED_OPTIONS, found[1]), cls.__doc__)
-
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        given = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
-        hints = {name: given.pop(name) for name in options.HINTS if name in given}
-        given |= given.pop("unknown", {})
-        params, lr, dialect = given.pop("params"), given.pop("lr"), given.pop("dialect")
-        fused_grad_scaler = switch("fused_grad_scaler", given.pop("fused_grad_scaler"))
-        self._start(UpdateCounter([], []), given.pop("backend"), fused_grad_scaler)
-        state_dtype = options.stored(self._rule, STATE_DTYPE, given.pop(STATE_DTYPE, "float32"))
-        defaults = options.resolve(self._rule, dialect, given)
-        if state_dtype != "float32":
-            defaults[STATE_DTYPE] = state_dtype
+    def __init__(self, params: ParamsT, lr: Any = None, *_: Any, **given: Any) -> None:
+        rule, dialect, replicas = self._rule, given.pop("dialect", None), given.pop("process_group", None)
+        if not isinstance(replicas, dist.ProcessGroup | None):
+            raise TypeError(f"process_group must be a group that this rank is in, not {replicas!r}.")
+        setup = Setup(
+            BackendSelector(given.pop("backend")),
+            replicas,
+            switch("cuda_graph", given.pop("cuda_graph", True)),
+        )
+        self._start(Groups(), setup, switch("fused_grad_scaler", given.pop("fused_grad_scaler")))
+        state_dtype = options.stored(rule, STATE_DTYPE, given.pop(STATE_DTYPE))
+        hints = {name: given.pop(name) for name in self._hints}
+        defaults = options.resolve(rule, dialect, given) | (
+            {} if state_dtype == "float32" else {STATE_DTYPE: state_dtype}
+        )
         partial_views.check_zero_redundancy(defaults["max_grad_norm"])
         schedule = new_group.as_schedule(lr)
-        lr = options.stored(self._rule, "lr", lr) if schedule is None else new_group.FirstRate(schedule)
+        lr = options.stored(rule, "lr", lr) if schedule is None else new_group.FirstRate(schedule)
         super().__init__(params, {"lr": lr, **defaults, **hints, "dialect": dialect})
 
     @property
     def dialect(self) -> str:
         """The name of the set of defaults."""
-        return (self._groups() or [self.defaults])[0]["dialect"]
+        return (self._owner().members or [self.defaults])[0]["dialect"]
 
     @property
     def backend(self) -> str:
         """The back end that was asked for."""
-        return self._stepper.selector.requested
+        return self._stepper.setup.selector.requested
 
     @property
     def backends_used(self) -> tuple[str, ...]:
         """The back ends that ran the last step."""
-        buckets = self._stepper.last.tensors.plan.buckets if self._stepper.last else ()
+        buckets = self._stepper.last[0].plan.buckets if self._stepper.last else ()
         return tuple(sorted({bucket.backend for bucket in buckets}))
 
     @property
@@ -96,14 +89,12 @@ class FusedOptimizer(torch.optim.Optimizer):
     @property
     def applied_updates(self) -> int:
         """How many steps have been applied, which is the position of a schedule given as `lr`."""
-        self._groups()
-        return self._counter.read()[0]
+        return self._owner().counts()[0]
 
     @property
     def skipped_updates(self) -> int:
         """How many steps an overflow has skipped. GradScaler tells this only under `fused_grad_scaler=True`."""
-        self._groups()
-        return self._counter.read()[1]
+        return self._owner().counts()[1]
 
     def stats(self) -> dict[str | int, stats.Stats]:
         """What the last step measured, by parameter name where the groups have names, else by position.
@@ -112,19 +103,19 @@ class FusedOptimizer(torch.optim.Optimizer):
         measured. The update's norm is the one that the trust ratio divides by, and for Muon that of the
         direction before it is orthogonalised. This waits for the device.
         """
-        return stats.collect(keys_of(self.param_groups), self._stepper.last)
+        return stats.collect(keys_of(self.param_groups), self._stepper.last, self.state)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, which may set any option but `dialect`, `backend` and `max_grad_norm`.
 
-        Its `lr` may be a schedule of its own, and its `lr_scale` multiplies any learning rate, once. With
-        `"rule": "adamw"` it takes AdamW's steps and AdamW's options, whatever this optimizer is.
+        Its `lr` may be a schedule of its own, and its `lr_scale` multiplies any learning rate, once. With a
+        `"rule"`, such as "adamw" or a class from `optimizer`, it takes that rule's steps and options.
         """
-        groups = self._groups()
-        applied, skipped = self._counter.read()
+        owner, groups = self._owner(), self.param_groups
+        applied, skipped = owner.counts()
         group = self._resolved(param_group, groups)
         schedule = new_group.schedule_of(group, new_group.as_schedule(self.defaults["lr"]))
-        new_group.check_schedule(group, applied, self._counter.lrs.schedules)
+        new_group.check_schedule(group, applied, owner.schedules)
         group["lr"] = new_group.first_lr(schedule or group["lr"], applied, group, groups)
         # torch checks the parameters, and appends the group if they pass.
         super().add_param_group(group)
@@ -134,11 +125,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         param_group.clear()
         param_group.update(group)
         groups.append(param_group)
-        self._counter.groups.append(param_group)
-        self._counter.lrs.schedules.append(schedule)
-        self._counter.publish(applied, skipped, first=len(groups) - 1)
-        self._hold_scales()
-        self._stepper.selector.announce(group["params"])
+        owner.replace([param_group], [schedule], (applied, skipped), first=len(groups) - 1)
+        self._owner()
+        self._stepper.setup.selector.announce(group["params"])
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -165,17 +154,19 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, as tensors and plain values. Of a schedule it holds only the position."""
-        self._groups()
+        self._owner()
 
         def make_plain(_: Any, saved: dict[str, Any]) -> None:
-            self._groups()  # A user's hook may have changed the groups.
-            for group, counts in zip(saved["param_groups"], self._counter.plain_values(), strict=True):
+            # A user's hook may have changed the groups.
+            for group, counts in zip(saved["param_groups"], self._owner().plain_values(), strict=True):
                 group.update(counts | lr_scale.visible(group))
                 if any(ORDER in saved["state"].get(index, ()) for index in group["params"]):
                     group.setdefault(STATE_DTYPE, "float32")  # The key has been removed since the last step.
                 group.update(
                     saved_form.marks(self._rule, group) | saved_form.plain_options(self._rule, group)
                 )
+                if group.get("rule") not in (None, "adamw"):
+                    group["rule"] = self._rule.of(group).label
                 group.pop("backend", None)
                 for index in saved["state"].keys() & group["params"]:
                     saved["state"][index] = states.for_saving(saved["state"][index])
@@ -195,7 +186,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         # torch would cast the state to the parameters' dtype, so torch gets only the groups. These two hooks run
         # after the user's hooks have seen the dict, and before the user's hooks see the result.
         def read(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, loaded = reading.read(saved, self._rule, self._groups(), self._counter.lrs.schedules)
+            groups, loaded = reading.read(saved, self._rule, self.param_groups, self._owner().schedules)
             state.update(loaded)
             self._stepper.leave_device(because="A state has been loaded")
             live_lrs.extend(group["lr"] for group in self.param_groups)
@@ -203,13 +194,12 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         def install(_: Any) -> None:
             self.state.update(state)
-            self._counter.groups[:] = self.param_groups
             for group, live_lr in zip(self.param_groups, live_lrs, strict=True):
                 if isinstance(live_lr, Tensor):  # The user or a compiled step may hold this tensor.
                     group["lr"] = live_lr.fill_(float(group["lr"]))
             first = self.param_groups[0]
             self.defaults |= {name: first[name] for name in new_group.OPTIMIZER_WIDE}
-            self._counter.publish(first[APPLIED], first[SKIPPED])
+            self._stepper.groups.replace(self.param_groups, self._stepper.groups.schedules, counts_in(first))
 
         with (
             self.register_load_state_dict_pre_hook(read),
@@ -219,8 +209,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._groups()
-        plain = self._counter.plain_values()
+        plain = self._owner().plain_values()
         groups = [
             group | values if values else group
             for group, values in zip(self.param_groups, plain, strict=True)
@@ -233,7 +222,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                 "backend": self.backend,
                 "fused_grad_scaler": self._fused_grad_scaler,
                 "default_schedule": default_schedule,
-                "schedules": self._counter.lrs.schedules,
+                "schedules": self._stepper.groups.schedules,
+                "cuda_graph": self._stepper.setup.replays,
             },
         }
 
@@ -241,57 +231,56 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__setstate__({key: value for key, value in state.items() if key != "longstride"})
         # torch's load_state_dict comes through here as well, with only the state and the groups.
         if ours := state.get("longstride"):
-            counter = UpdateCounter(self.param_groups, ours["schedules"])
-            self._start(counter, ours["backend"], ours["fused_grad_scaler"])
+            setup = Setup(BackendSelector(ours["backend"]), replays=ours.get("cuda_graph", True))
+            self._start(Groups(self.param_groups, ours["schedules"]), setup, ours["fused_grad_scaler"])
             if ours["default_schedule"] is not None:
                 self.defaults["lr"] = new_group.FirstRate(ours["default_schedule"])
-            migrations.migrate_unpickled(self._rule, self.defaults, self.param_groups, ours["schedules"])
+            migrations.migrate_unpickled(self._rule, self.defaults, self.param_groups, ours)
         self._stepper.forget()
 
     def _step(self, *, defer: bool = False) -> Deferred:
-        if not (groups := self._groups()):
+        owner = self._owner()
+        if not (groups := self.param_groups):
             return []
         call = deepspeed.current_call(groups)
         if call.is_dummy:
             return []
-        partial_views.check_deepspeed(call, self._rule, groups, self._counter.lrs.schedules)
-        if not self._is_outside_pipelines and groups[0].get("max_grad_norm") not in (None, math.inf):
+        settings = self._stepper.reader.read(groups)
+        partial_views.check_deepspeed(call, settings, owner.schedules)
+        if not self._is_outside_pipelines and settings.max_grad_norm not in (None, math.inf):
             partial_views.check_pipeline(groups)
             self._is_outside_pipelines = True
         if not call.begins_update:
-            self._counter.take_back()
+            owner.take_back()
         # GradScaler sets these two during its call. Without gradients, `found_inf` is the integer 0.
         found_inf, grad_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         signals = Signals(found_inf if isinstance(found_inf, Tensor) else None, grad_scale)
-        return self._stepper.step(groups, self.state, signals, defer=defer)
+        return self._stepper.step(groups, self.state, settings, signals, defer=defer)
 
     _step_outside_graph = _torch.opaque(_step)
 
-    def _groups(self) -> list[Group]:
-        """`param_groups`, after taking in any groups that were assigned, added or removed directly."""
-        groups, known = self.param_groups, self._counter.groups
-        if len(groups) != len(known) or not all(map(is_, groups, known)):
+    def _owner(self) -> Groups:
+        """The owner of the groups, after it has taken in what was changed directly in `param_groups`."""
+        owner = self._stepper.groups
+        if not owner.are(self.param_groups):
             default_schedule = new_group.as_schedule(self.defaults["lr"])
-            new_group.adopt(groups, self._stepper, self._resolved, default_schedule, self._earlier_schedules)
-        self._hold_scales()
-        return groups
-
-    def _hold_scales(self) -> None:
-        """Hand to the step each `lr_scale` that the user has set in a group without a schedule."""
-        for group, schedule in zip(self._counter.groups, self._counter.lrs.schedules, strict=True):
+            new_group.adopt(
+                self.param_groups, self._stepper, self._resolved, default_schedule, self._earlier_schedules
+            )
+        for group, schedule in zip(owner.members, owner.schedules, strict=True):
             if schedule is None and type(scale := group.get(LR_SCALE, NEUTRAL)) is not Neutral:
                 options.stored(self._rule, LR_SCALE, scale)
                 lr_scale.hold(group, keeps_key=migrations.keeps_scale_key(self._rule, group))
+        return owner
 
     def _resolved(self, given: Any, others: Sequence[Group]) -> Group:
         """A checked and completed copy of a new group. A subclass may add its own checks."""
         return new_group.resolved(given, self._rule, self.defaults, others, self.backend)
 
     def _schedule_of(self, group_index: int) -> Schedule | None:
-        self._groups()
-        return self._counter.lrs.schedules[group_index]
+        return self._owner().schedules[group_index]
 
-    def _start(self, counter: UpdateCounter, backend: str, fused_grad_scaler: bool) -> None:
-        self._counter, self._stepper = counter, Stepper(self._rule, backend, counter)
+    def _start(self, groups: Groups, setup: Setup, fused_grad_scaler: bool) -> None:
+        self._stepper = Stepper(self._rule, setup, groups)
         self._earlier_schedules, self._fused_grad_scaler = WeakIdKeyDictionary(), fused_grad_scaler
         _torch.use_fused_scaler_protocol(self, fused_grad_scaler)

@@ -1,96 +1,47 @@
 """LAMB."""
 
 import math
-from dataclasses import replace
-from typing import Any, Never
+from typing import Any
 
 import torch
-from torch.optim.optimizer import ParamsT
+from torch import Tensor
 
-from longstride.optim.base import FusedOptimizer, LearningRate
-from longstride.optim.options import UNSET
-from longstride.rule import formulas
-from longstride.rule.contract import SCRATCH, Coefficients, Options, Rule, State, Value
-from longstride.rule.maths import at_least, at_most, sqrt, where
-from longstride.rule.options import LIMIT, NOT_NEGATIVE, SHARED, Option
+from longstride.optim import formulas
+from longstride.optim.classes import built_in
+from longstride.rule.options import Betas, Limit, NotNegative, NotNegativeOrNone
 
-
-def coefficients(options: Options) -> Coefficients:
-    return {
-        **formulas.decay_coefficients(options),
-        **formulas.moment_coefficients(options),
-        "decays_first": options["decoupled_weight_decay"] or options["decay_in_grad"],
-        "adapted": formulas.is_adapted(options),
-        "min_weight_norm": options["min_weight_norm"] or 0.0,
-        "max_weight_norm": options["max_weight_norm"] or math.inf,
-        "max_ratio": 1.0 if options["trust_clip"] else math.inf,
-    }
-
-
-def direction(weight: Value, state: State, c: Any) -> Value:
-    adam = formulas.adam_direction(state["exp_avg"], state["exp_avg_sq"], c)
-    return adam + where(c.decays_first, 0.0, c.weight_decay) * weight
-
-
-def before(weight: Value, grad: Value, state: State, c: Any) -> tuple[tuple[Value, Value], State]:
-    weight, decayed_grad = formulas.decay(weight, grad, c)
-    changed = formulas.moments(where(c.decays_first, decayed_grad, grad), state, c)
-    move = direction(weight, changed, c)
-    return (weight * weight, move * move), changed | {SCRATCH: move}
-
-
-def across(weight_sq: Value, update_sq: Value, c: Any) -> tuple[Value]:
-    weight_norm = at_most(at_least(sqrt(weight_sq), c.min_weight_norm), c.max_weight_norm)
-    update_norm = sqrt(update_sq)
-    ratio = where((weight_norm == 0) | (update_norm == 0), 1.0, weight_norm / update_norm)
-    return (where(c.adapted, at_most(ratio, c.max_ratio), 1.0),)
-
-
-def after(weight: Value, grad: Value, state: State, c: Any, ratio: Value) -> tuple[Value, State]:
-    weight, _ = formulas.decay(weight, grad, c)
-    move = state[SCRATCH] if SCRATCH in state else direction(weight, state, c)
-    return weight - (c.lr * ratio) * move, {}
-
-
-def check(options: Options) -> None:
-    low, high = options["min_weight_norm"], options["max_weight_norm"]
-    if low is not None and high is not None and low > high:
-        raise ValueError(f"min_weight_norm ({low}) is above max_weight_norm ({high}).")
-
-
-_OPTIONS = {
-    **(SHARED | formulas.MOMENTS | formulas.DECAY | formulas.TRUST),
-    "eps": Option(1e-6, NOT_NEGATIVE),
-    "bias_correction": Option(True),
-    "grad_averaging": Option(True),
-    "decay_in_grad": Option(False),
-    "min_weight_norm": Option(None, replace(NOT_NEGATIVE, may_be_none=True)),
-    "max_weight_norm": Option(None, LIMIT),
-}
-_NVIDIA = {"weight_decay": 0.01, "max_grad_norm": 1.0}
-_DIALECTS: dict[str, dict[str, Any]] = {
-    "optax": {"always_adapt": True},
-    "mxnet": {"always_adapt": True},
+_ALWAYS, _NVIDIA = {"always_adapt": True}, {"weight_decay": 0.01, "max_grad_norm": 1.0}
+_DIALECTS = {
+    "optax": _ALWAYS,
+    "mxnet": _ALWAYS,
     "timm": _NVIDIA,
     "apex": _NVIDIA,
-    "mlperf": _NVIDIA | {"always_adapt": True},
-    "keras": {"eps": 1e-7, "always_adapt": True, "decoupled_weight_decay": True},
+    "mlperf": _NVIDIA | _ALWAYS,
 }
-RULE = Rule(
-    name="LAMB",
-    options=_OPTIONS,
-    dialects=_DIALECTS,
-    check=check,
-    coefficients=coefficients,
-    state=lambda options: {"exp_avg": 0.0, "exp_avg_sq": 0.0},
-    squares=("exp_avg_sq",),
-    before=before,
-    across=across,
-    after=after,
-)
+_DIALECTS["keras"] = _ALWAYS | {"eps": 1e-7, "decoupled_weight_decay": True}
 
 
-class LAMB(FusedOptimizer):
+@built_in(state={"exp_avg": 0.0, "exp_avg_sq": 0.0}, squares=("exp_avg_sq",), dialects=_DIALECTS)
+def LAMB(
+    weight: Tensor,
+    grad: Tensor,
+    state: Any,
+    lr: float,
+    *,
+    step: Tensor,
+    betas: Betas = (0.9, 0.999),
+    eps: NotNegative = 1e-6,
+    weight_decay: NotNegative = 0.0,
+    decoupled_weight_decay: bool = False,
+    decay_in_grad: bool = False,
+    bias_correction: bool = True,
+    grad_averaging: bool = True,
+    adapt: bool = True,
+    always_adapt: bool = False,
+    trust_clip: bool = False,
+    min_weight_norm: NotNegativeOrNone = None,
+    max_weight_norm: Limit = None,
+) -> Tensor:
     """Layer-wise adaptive moments: Adam in which each tensor's step is in proportion to its norm.
 
         m ← β₁·m + (1 − β₁)·g;   v ← β₂·v + (1 − β₂)·g²
@@ -98,11 +49,7 @@ class LAMB(FusedOptimizer):
         q = ‖w‖ / ‖u‖,  or 1 if a norm is 0
         w ← w − lr·q·u
 
-    An option left unset takes its dialect's value.
-
     Args:
-        params: Tensors, (name, tensor) pairs, or groups.
-        lr: A number, a tensor or a schedule.
         betas: β₁ and β₂.
         eps: Added to the denominator.
         weight_decay: Added to u, unless one of the next two is on.
@@ -114,8 +61,6 @@ class LAMB(FusedOptimizer):
         always_adapt: Give a trust ratio also to groups without weight decay.
         trust_clip: Use min(q, 1) for q.
         min_weight_norm, max_weight_norm: Bounds on the ‖w‖ in q.
-        dialect: "optax" (the paper's rule), "mxnet", "timm", "apex", "mlperf" or "keras".
-        {the options that every optimizer has}
 
     Example:
         >>> import torch, longstride as ls
@@ -129,34 +74,18 @@ class LAMB(FusedOptimizer):
     Paper:
         You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes", arXiv 1904.00962.
     """
-
-    _rule = RULE
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: LearningRate,
-        *,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = UNSET,
-        weight_decay: float = UNSET,
-        decoupled_weight_decay: bool = UNSET,
-        decay_in_grad: bool = False,
-        bias_correction: bool = True,
-        grad_averaging: bool = True,
-        adapt: bool = True,
-        always_adapt: bool = UNSET,
-        trust_clip: bool = False,
-        min_weight_norm: float | None = None,
-        max_weight_norm: float | None = None,
-        maximize: bool = False,
-        grad_multiplier: float = 1.0,
-        max_grad_norm: float | None = UNSET,
-        clip_grad_value: float | None = None,
-        dialect: str = "optax",
-        backend: str = "auto",
-        state_dtype: str | torch.dtype = "float32",
-        fused_grad_scaler: bool = False,
-        **unknown: Never,
-    ) -> None:
-        super().__init__(locals())
+    if (low := min_weight_norm or 0.0) > (high := max_weight_norm or math.inf):
+        raise ValueError(f"min_weight_norm ({low}) is above max_weight_norm ({high}).")
+    if decays_first := decoupled_weight_decay or decay_in_grad:
+        weight, grad = formulas.decay(weight, grad, lr, weight_decay, decoupled_weight_decay)
+    formulas.average(grad, state, betas, grad_averaging)
+    beta1, beta2 = betas if bias_correction else (0.0, 0.0)
+    move = formulas.divide(state.exp_avg / formulas.bias(beta1, step), state.exp_avg_sq, eps, beta2, step)
+    move = move if decays_first else move + weight_decay * weight
+    state.weight_norm, state.update_norm = weight.norm(), move.norm()
+    bounded, is_adapted = state.weight_norm.clamp(low, high), adapt and (always_adapt or weight_decay != 0)
+    ratio = torch.where(
+        (bounded != 0) & (state.update_norm != 0) & is_adapted, bounded / state.update_norm, 1.0
+    )
+    state.trust_ratio = ratio.clamp(max=1.0 if trust_clip else math.inf)
+    return weight - lr * state.trust_ratio * move

@@ -1,60 +1,18 @@
-"""LARS and LARC, which are one rule."""
+"""LARS and LARC, which are one function."""
 
 import math
-from dataclasses import replace
-from typing import Any, Never
+from typing import Annotated, Any
 
 import torch
-from torch.optim.optimizer import ParamsT
+from torch import Tensor
 
-from longstride.optim.base import FusedOptimizer, LearningRate
-from longstride.optim.options import UNSET
-from longstride.rule import formulas
-from longstride.rule.contract import Coefficients, Options, Rule, State, Value
-from longstride.rule.maths import sqrt, where
-from longstride.rule.options import NOT_NEGATIVE, SHARED, Option, Range
+from longstride.optim import formulas
+from longstride.optim.classes import built_in
+from longstride.rule.options import Fraction, NotNegative, Range
 
-_SWITCHES = ("trust_clip", "decay_in_norm", "skip_zero_norm")
-
-
-def coefficients(options: Options) -> Coefficients:
-    own = {name: options[name] for name in ("weight_decay", "trust_coefficient", "eps", *_SWITCHES)}
-    return {**own, "adapted": formulas.is_adapted(options), **formulas.momentum_coefficients(options)}
-
-
-def before(weight: Value, grad: Value, state: State, c: Any) -> tuple[tuple[Value, Value], State]:
-    grad = grad + where(c.decay_in_norm, c.weight_decay, 0.0) * weight
-    return (weight * weight, grad * grad), {}
-
-
-def across(weight_sq: Value, grad_sq: Value, c: Any) -> tuple[Value, Value]:
-    """The trust ratio, and the weight decay that goes with it."""
-    weight_norm, grad_norm = sqrt(weight_sq), sqrt(grad_sq)
-    degenerate = (weight_norm == 0) | (grad_norm == 0)
-    denominator = grad_norm + where(c.decay_in_norm, 0.0, c.weight_decay) * weight_norm + c.eps
-    ratio = where(degenerate, 1.0, c.trust_coefficient * weight_norm / denominator)
-    ratio = where(c.trust_clip, where(ratio < c.lr, ratio / where(c.lr == 0, 1.0, c.lr), 1.0), ratio)
-    bare = c.adapted & c.skip_zero_norm & degenerate
-    return where(c.adapted, where(bare, 1.0, ratio), 1.0), where(bare, 0.0, c.weight_decay)
-
-
-def after(
-    weight: Value, grad: Value, state: State, c: Any, ratio: Value, decay: Value
-) -> tuple[Value, State]:
-    return formulas.descend(weight, grad + decay * weight, state, c, ratio)
-
-
-_OPTIONS = {
-    **(SHARED | formulas.MOMENTUM_VARIANTS | formulas.TRUST),
-    "trust_coefficient": Option(
-        0.001, Range("a finite, positive number", lambda value: 0 < value < math.inf)
-    ),
-    "eps": Option(0.0, NOT_NEGATIVE),
-    "decay_in_norm": Option(False),
-    "skip_zero_norm": Option(False),
-}
+_Positive = Annotated[float, Range("a finite, positive number", lambda value: 0 < value < math.inf)]
 _UNSCALED_MOMENTUM = {"always_adapt": True, "lr_in_momentum": True}
-_LARS_DIALECTS: dict[str, dict[str, Any]] = {
+_DIALECTS = {
     "mlperf": _UNSCALED_MOMENTUM | {"eps": 1e-7, "momentum": 0.9, "weight_decay": 1e-4},
     "timm": {"eps": 1e-8},
     "mxnet": _UNSCALED_MOMENTUM | {"momentum_correction": True},
@@ -62,40 +20,41 @@ _LARS_DIALECTS: dict[str, dict[str, Any]] = {
     "simclr": _UNSCALED_MOMENTUM | {"momentum": 0.9, "decay_in_norm": True},
     "vicreg": {"always_adapt": True, "momentum": 0.9, "decay_in_norm": True},
 }
-_LARC_DIALECTS: dict[str, dict[str, Any]] = {
-    "apex": {
-        "trust_coefficient": 0.02,
-        "eps": 1e-8,
-        "always_adapt": True,
-        "trust_clip": True,
-        "skip_zero_norm": True,
-    },
-    "timm": {"eps": 1e-8, "trust_clip": True},
-}
-RULE = Rule(
-    name="LARS",
-    options=_OPTIONS,
-    dialects=_LARS_DIALECTS,
-    coefficients=coefficients,
-    state=formulas.momentum_state,
-    before=before,
-    across=across,
-    after=after,
-    measures_unclamped=True,
-)
+_CLIPPED = {"eps": 1e-8, "trust_clip": True}
+_APEX = _CLIPPED | {"trust_coefficient": 0.02, "always_adapt": True, "skip_zero_norm": True}
 
 
-class LARS(FusedOptimizer):
+@built_in(state={"momentum_buffer": 0.0}, dialects=_DIALECTS)
+def LARS(
+    weight: Tensor,
+    grad: Tensor,
+    state: Any,
+    lr: float,
+    *,
+    step: Tensor,
+    unclamped_grad: Tensor,
+    momentum: NotNegative = 0.0,
+    weight_decay: NotNegative = 0.0,
+    trust_coefficient: _Positive = 0.001,
+    eps: NotNegative = 0.0,
+    dampening: Fraction = 0.0,
+    nesterov: bool = False,
+    adapt: bool = True,
+    always_adapt: bool = False,
+    trust_clip: bool = False,
+    decay_in_norm: bool = False,
+    skip_zero_norm: bool = False,
+    lr_in_momentum: bool = False,
+    momentum_correction: bool = False,
+) -> Tensor:
     """Layer-wise adaptive rate scaling: SGD in which each tensor's step is in proportion to its norm.
 
         q = η·‖w‖ / (‖g‖ + λ·‖w‖ + eps),  or 1 if a norm is 0
         d = q·(g + λ·w)
 
-    The weights then descend along d as in `SGD`. An option left unset takes its dialect's value.
+    The weights then descend along d as in `SGD`.
 
     Args:
-        params: Tensors, (name, tensor) pairs, or groups.
-        lr: A number, a tensor or a schedule.
         momentum, dampening, nesterov: As in `SGD`.
         weight_decay: λ.
         trust_coefficient: η.
@@ -107,8 +66,6 @@ class LARS(FusedOptimizer):
         skip_zero_norm: Where a norm is 0, descend along the bare gradient.
         lr_in_momentum: The buffer holds lr·d, so a new learning rate takes effect gradually.
         momentum_correction: With lr_in_momentum, rescale the buffer when the learning rate changes.
-        dialect: "mlperf", "timm", "mxnet", "optax", "simclr" or "vicreg".
-        {the options that every optimizer has}
 
     Example:
         >>> import torch, longstride as ls
@@ -122,57 +79,41 @@ class LARS(FusedOptimizer):
     Paper:
         You, Gitman and Ginsburg, "Large Batch Training of Convolutional Networks", arXiv 1708.03888.
     """
-
-    _rule = RULE
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: LearningRate,
-        *,
-        momentum: float = UNSET,
-        weight_decay: float = UNSET,
-        trust_coefficient: float = UNSET,
-        eps: float = UNSET,
-        dampening: float = 0,
-        nesterov: bool = False,
-        adapt: bool = True,
-        always_adapt: bool = UNSET,
-        trust_clip: bool = UNSET,
-        decay_in_norm: bool = UNSET,
-        skip_zero_norm: bool = UNSET,
-        lr_in_momentum: bool = UNSET,
-        momentum_correction: bool = UNSET,
-        maximize: bool = False,
-        grad_multiplier: float = 1.0,
-        max_grad_norm: float | None = None,
-        clip_grad_value: float | None = None,
-        dialect: str = "mlperf",
-        backend: str = "auto",
-        state_dtype: str | torch.dtype = "float32",
-        fused_grad_scaler: bool = False,
-        **unknown: Never,
-    ) -> None:
-        super().__init__(locals())
+    weight_norm = state.weight_norm = weight.norm()
+    grad_norm = state.update_norm = (
+        unclamped_grad + weight_decay * weight if decay_in_norm else unclamped_grad
+    ).norm()
+    ratio = trust_ratio(
+        weight_norm, grad_norm, trust_coefficient, 0.0 if decay_in_norm else weight_decay, eps
+    )
+    if trust_clip:
+        ratio = torch.where(ratio < lr, ratio / (lr + (lr == 0)), 1.0)
+    is_adapted = adapt and (always_adapt or weight_decay != 0)
+    is_bare = ((weight_norm == 0) | (grad_norm == 0)) & (is_adapted and skip_zero_norm)
+    ratio = state.trust_ratio = torch.where(~is_bare & is_adapted, ratio, 1.0)
+    options = momentum, dampening, nesterov, lr_in_momentum, momentum_correction
+    return formulas.descend(weight, grad + ~is_bare * weight_decay * weight, state, lr, step, options, ratio)
 
 
-class LARC(FusedOptimizer):
+def trust_ratio(weight_norm: Tensor, grad_norm: Tensor, coefficient: float, decay: Any, eps: float) -> Tensor:
+    ratio = coefficient * weight_norm / (grad_norm + decay * weight_norm + eps)
+    return torch.where((weight_norm == 0) | (grad_norm == 0), 1.0, ratio)
+
+
+@built_in(like=LARS, dialects={"apex": _APEX, "timm": _CLIPPED})
+class LARC:
     """Layer-wise adaptive rate clipping: LARS in which the trust ratio may lower a learning rate, never raise it.
 
         q = η·‖w‖ / (‖g‖ + λ·‖w‖ + eps),  or 1 if a norm is 0
         d = min(q / lr, 1)·(g + λ·w)
 
-    The weights then descend along d as in `SGD`. An option left unset takes its dialect's value.
+    The weights then descend along d as in `SGD`.
 
     Args:
-        params: Tensors, (name, tensor) pairs, or groups.
-        lr: A number, a tensor or a schedule.
         weight_decay, trust_coefficient, eps: λ, η and eps.
         trust_clip: With False, use q in place of min(q / lr, 1), as LARS does.
         momentum, dampening, nesterov, lr_in_momentum, momentum_correction: As in `LARS`.
         adapt, always_adapt, decay_in_norm, skip_zero_norm: As in `LARS`.
-        dialect: "apex" or "timm".
-        {the options that every optimizer has}
 
     Example:
         >>> import torch, longstride as ls
@@ -187,35 +128,3 @@ class LARC(FusedOptimizer):
         You, Gitman and Ginsburg, "Large Batch Training of Convolutional Networks", arXiv 1708.03888, with the
         clipping of NVIDIA's apex.
     """
-
-    _rule = replace(RULE, name="LARC", dialects=_LARC_DIALECTS)
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: LearningRate,
-        *,
-        momentum: float = UNSET,
-        weight_decay: float = UNSET,
-        trust_coefficient: float = UNSET,
-        eps: float = UNSET,
-        dampening: float = 0,
-        nesterov: bool = False,
-        adapt: bool = True,
-        always_adapt: bool = UNSET,
-        trust_clip: bool = UNSET,
-        decay_in_norm: bool = UNSET,
-        skip_zero_norm: bool = UNSET,
-        lr_in_momentum: bool = UNSET,
-        momentum_correction: bool = UNSET,
-        maximize: bool = False,
-        grad_multiplier: float = 1.0,
-        max_grad_norm: float | None = None,
-        clip_grad_value: float | None = None,
-        dialect: str = "apex",
-        backend: str = "auto",
-        state_dtype: str | torch.dtype = "float32",
-        fused_grad_scaler: bool = False,
-        **unknown: Never,
-    ) -> None:
-        super().__init__(locals())

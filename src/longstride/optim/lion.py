@@ -1,52 +1,31 @@
 """Lion."""
 
-from typing import Any, Never
+from typing import Any
 
 import torch
-from torch.optim.optimizer import ParamsT
+from torch import Tensor
 
-from longstride.optim.base import FusedOptimizer, LearningRate
-from longstride.optim.options import UNSET
-from longstride.rule.contract import Coefficients, Options, Rule, State, Value
-from longstride.rule.maths import where
-from longstride.rule.options import SHARED, Option, pair_of_betas
+from longstride.optim.classes import built_in
+from longstride.rule.options import Betas, NotNegative
 
 
-def coefficients(options: Options) -> Coefficients:
-    beta1, beta2 = options["betas"]
-    return {"beta1": beta1, "beta2": beta2, "weight_decay": options["weight_decay"]}
-
-
-def after(weight: Value, grad: Value, state: State, c: Any) -> tuple[Value, State]:
-    blend = c.beta1 * state["exp_avg"] + (1 - c.beta1) * grad
-    sign = where(blend > 0, 1.0, where(blend < 0, -1.0, blend))  # Zero and NaN stay as they are.
-    average = c.beta2 * state["exp_avg"] + (1 - c.beta2) * grad
-    return (1 - c.lr * c.weight_decay) * weight - c.lr * sign, {"exp_avg": average}
-
-
-RULE = Rule(
-    name="Lion",
-    options=SHARED | {"betas": Option((0.9, 0.99), pair_of_betas)},
-    dialects={"timm": {}, "optax": {"weight_decay": 1e-3}},
-    coefficients=coefficients,
-    state=lambda options: {"exp_avg": 0.0},
-    after=after,
-)
-
-
-class Lion(FusedOptimizer):
+@built_in(state={"exp_avg": 0.0}, dialects={"timm": {}, "optax": {"weight_decay": 1e-3}})
+def Lion(
+    weight: Tensor,
+    grad: Tensor,
+    state: Any,
+    lr: float = 1e-4,
+    betas: Betas = (0.9, 0.99),
+    weight_decay: NotNegative = 0.0,
+) -> Tensor:
     """Steps of a fixed size, in the direction of the momentum's sign. It keeps half of Adam's state.
 
         w ← (1 − lr·weight_decay)·w − lr·sign(β₁·m + (1 − β₁)·g)
         m ← β₂·m + (1 − β₂)·g
 
     Args:
-        params: Tensors, (name, tensor) pairs, or groups.
-        lr: A number, a tensor or a schedule.
         betas: β₁ and β₂.
-        weight_decay: Times lr, the share of each weight that a step removes. Unset, it is the dialect's.
-        dialect: "timm" or "optax".
-        {the options that every optimizer has}
+        weight_decay: Times lr, the share of each weight that a step removes.
 
     Example:
         >>> import torch, longstride as ls
@@ -60,24 +39,7 @@ class Lion(FusedOptimizer):
     Paper:
         Chen et al., "Symbolic Discovery of Optimization Algorithms", arXiv 2302.06675.
     """
-
-    _rule = RULE
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: LearningRate = 1e-4,
-        betas: tuple[float, float] = (0.9, 0.99),
-        weight_decay: float = UNSET,
-        *,
-        maximize: bool = False,
-        dialect: str = "timm",
-        grad_multiplier: float = 1.0,
-        max_grad_norm: float | None = None,
-        clip_grad_value: float | None = None,
-        backend: str = "auto",
-        state_dtype: str | torch.dtype = "float32",
-        fused_grad_scaler: bool = False,
-        **unknown: Never,
-    ) -> None:
-        super().__init__(locals())
+    blend = betas[0] * state.exp_avg + (1 - betas[0]) * grad
+    state.exp_avg = betas[1] * state.exp_avg + (1 - betas[1]) * grad
+    sign = torch.where(blend > 0, 1.0, torch.where(blend < 0, -1.0, blend))  # torch.sign would hide a NaN.
+    return (1 - lr * weight_decay) * weight - lr * sign

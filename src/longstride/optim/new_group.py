@@ -13,7 +13,7 @@ from longstride.optim.loading.saved_form import OPTIMIZER, is_marked, marks
 from longstride.rule.contract import Group, Rule
 from longstride.rule.options import SHARED
 from longstride.step import lr_scale
-from longstride.step.counts import APPLIED, SKIPPED, counts_in
+from longstride.step.groups import APPLIED, SKIPPED, counts_in
 from longstride.step.learning_rates import Schedule, lr_or_nan, refuse_epochs, refuse_if_over, scheduled_lr
 from longstride.step.stepper import Stepper
 
@@ -68,12 +68,13 @@ def resolved(given: Any, rule: Rule, defaults: Group, others: Sequence[Group], b
             )
     if not is_marked(given):
         options.refuse_misnamed(rule, given, wide["dialect"])
-    # Of the optimizer's options, a group under another rule inherits only the options that all rules share.
+    # Of the optimizer's options, a group under another rule inherits only the decay and the shared options.
     own = rule.of(given)
-    own_defaults = {} if own is rule else own.defaults(wide["dialect"])
-    group = (
-        defaults | {name: own_defaults[name] for name in own_defaults if name not in SHARED} | given | wide
-    )
+    inherited = defaults.keys() if own is rule else defaults.keys() & {*SHARED, "weight_decay"}
+    group = defaults | {
+        name: value for name, value in own.defaults(wide["dialect"]).items() if name not in inherited
+    }
+    group |= given | wide
     group |= marks(rule, group)
     group.pop("backend", None)
     options.stored(own, lr_scale.LR_SCALE, group.get(lr_scale.LR_SCALE, 1.0))
@@ -81,12 +82,13 @@ def resolved(given: Any, rule: Rule, defaults: Group, others: Sequence[Group], b
     if group.get("differentiable"):
         raise ValueError("differentiable=True is not supported: autograd cannot see into a fused step.")
     group |= {name: options.stored(own, name, group[name]) for name in options.names_in(own, group) - {"lr"}}
-    own.check(group)
+    own.formula(own.checked(group))
     if not isinstance(group["params"], Tensor | set):  # torch has its own checks for these two.
         group["params"] = list(group["params"])
         tensors = [param[1] if isinstance(param, tuple) else param for param in group["params"]]
         if len(set(map(id, tensors))) < len(tensors):
             raise ValueError("A parameter is in this group twice. List a tied weight once.")
+    own.check_group(group, defaults if own is rule else group)
     return group
 
 
@@ -131,17 +133,17 @@ def adopt(
     The new groups are completed in place. If a group is refused, no group is changed.
 
     Args:
-        groups: What `param_groups` holds now. The stepper's counter has what `param_groups` held before.
+        groups: What `param_groups` holds now. The stepper has what `param_groups` held before.
         resolve: From a new group and the groups that it must agree with, to a checked and completed copy.
         earlier_schedules: The schedule that each parameter last followed, for a group that leaves and returns.
     """
-    counter, known = stepper.counter, stepper.counter.groups
-    schedules = dict(zip(map(id, known), counter.lrs.schedules, strict=True))
+    known = stepper.groups.members
+    schedules = dict(zip(map(id, known), stepper.groups.schedules, strict=True))
     former_groups = {id(param): group for group in known for param in group["params"]}
     accepted = [group for group in groups if id(group) in schedules]
     # If saved groups have replaced all the groups, their counts replace ours.
     saved = [group for group in groups if isinstance(group, dict) and group.keys() >= {APPLIED, SKIPPED}]
-    counts = counter.read() if accepted or not saved else counts_in(saved[0])
+    counts = stepper.groups.counts() if accepted or not saved else counts_in(saved[0])
 
     completed = []
     for index, given in enumerate(groups):
@@ -169,7 +171,7 @@ def adopt(
     for given, group in completed:
         given.pop("backend", None)
         dict.update(given, group)
-    counter.regroup(groups, [schedules[id(group)] for group in groups], counts)
+    stepper.groups.replace(groups, [schedules[id(group)] for group in groups], counts)
 
 
 def _inherited_schedule(

@@ -6,31 +6,8 @@ from difflib import get_close_matches
 from typing import Any
 
 from longstride._messages import unknown
-from longstride.rule.contract import GROUP_RULES, Group, Rule
+from longstride.rule.contract import Group, Rule
 from longstride.rule.options import NOT_NEGATIVE, STATE_DTYPE, Option, state_dtype
-
-
-class _Unset:
-    def __repr__(self) -> str:
-        return "<dialect's>"
-
-
-class TorchDefault(float):
-    """A default that a signature must show as torch's does, but that still counts as unset."""
-
-
-class TorchTuple(tuple[float, ...]):
-    """A `TorchDefault` that is a tuple."""
-
-
-class TorchFlag(int):
-    """A `TorchDefault` that is True or False. `bool` cannot be subclassed."""
-
-    def __repr__(self) -> str:
-        return repr(bool(self))
-
-
-UNSET: Any = _Unset()
 
 GROUP_OPTIONS = {
     "lr": Option(None, replace(NOT_NEGATIVE, wording="a finite number, at least 0, or a schedule")),
@@ -76,28 +53,25 @@ def names_in(rule: Rule, group: Group) -> set[str]:
     return group.keys() & {*rule.options, *GROUP_OPTIONS}
 
 
-def resolve(rule: Rule, dialect: str, given: Mapping[str, Any]) -> dict[str, Any]:
+def resolve(rule: Rule, dialect: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """Every option's value: the given value, or else the dialect's."""
-    if not isinstance(dialect, str) or dialect not in rule.dialects:
-        raise ValueError(unknown(f"{rule.name} dialect", dialect, rule.dialects))
+    if not isinstance(dialect, str | None) or dialect not in rule.dialects:
+        raise ValueError(unknown(f"{rule.name} dialect", dialect, filter(None, rule.dialects)))
     options = rule.defaults(dialect)
     for name, value in given.items():
         if name == "differentiable" and value is False:
             continue  # torch adds it to the defaults of every optimizer that is loaded or copied.
         if name not in options:
             raise TypeError(_explain(rule, name))
-        if not isinstance(value, _Unset | TorchDefault | TorchTuple | TorchFlag):
-            options[name] = stored(rule, name, value)
+        options[name] = stored(rule, name, value)
     return options
 
 
 def refuse_misnamed(rule: Rule, group: Group, dialect: str) -> None:
     """A group may have keys of the user's own. Refuse a key that looks like an option which the group lacks."""
-    own, name = rule.of(group), group.get("rule")
-    if name is not None and own is rule and not (isinstance(name, str) and name.lower() == rule.name.lower()):
-        raise ValueError(
-            f"{unknown('rule', name, GROUP_RULES)} Without the key 'rule', a group takes {rule.name}'s steps."
-        )
+    own = rule.of(group)
+    if group.get("weight_decay") and "weight_decay" not in own.options:
+        raise ValueError(f"A group has a weight_decay, but {own.name}'s function has no such argument.")
     known = [*own.options, *own.optional, *GROUP_OPTIONS, "rule"]
     allowed = {*known, *rule.options}
     if dialect != "keras":

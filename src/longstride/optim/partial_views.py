@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from longstride import _torch
 from longstride.integrations.deepspeed import Call
-from longstride.rule.contract import Group, Rule
+from longstride.rule.contract import Group
 from longstride.step.learning_rates import Schedule
+from longstride.step.settings import Settings
 
 
 def check_zero_redundancy(max_grad_norm: float | None) -> None:
@@ -18,15 +19,14 @@ def check_zero_redundancy(max_grad_norm: float | None) -> None:
         )
 
 
-def check_deepspeed(
-    call: Call, rule: Rule, groups: Sequence[Group], schedules: Sequence[Schedule | None]
-) -> None:
-    if call.is_flat and rule.before is not None:
-        raise ValueError(
-            f"ls.{rule.name} needs whole tensors, but DeepSpeed's ZeRO gives it flat shards that have lost the "
-            "tensors' boundaries. Use ZeRO's stage 0, or shard with torch.distributed.fsdp.fully_shard (FSDP2)."
-        )
-    if call.is_flat and (limit := groups[0].get("max_grad_norm")) is not None:
+def check_deepspeed(call: Call, settings: Settings, schedules: Sequence[Schedule | None]) -> None:
+    for rule, formula in zip(settings.rules, settings.formulas, strict=True) if call.is_flat else ():
+        if formula.needs_whole_tensors:
+            raise ValueError(
+                f"{rule.label} needs whole tensors, but DeepSpeed's ZeRO gives it flat shards that have lost the "
+                "tensors' boundaries. Use ZeRO's stage 0, or shard with torch.distributed.fsdp.fully_shard (FSDP2)."
+            )
+    if call.is_flat and (limit := settings.max_grad_norm) is not None:
         raise ValueError(
             f"DeepSpeed's ZeRO gives each step only a part of the gradients, so max_grad_norm (here {limit}) would "
             "see a part of the norm. Pass max_grad_norm=None, and set gradient_clipping in DeepSpeed's config."

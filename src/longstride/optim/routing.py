@@ -18,7 +18,7 @@ from longstride._structure.layers import (
 )
 from longstride._structure.marks import declared_undecayed
 from longstride._structure.selection import Filter, select
-from longstride.rule.matrices import TRANSPOSED
+from longstride.optim.muon.stage import TRANSPOSED
 
 # In a parameter's own name, these words mark a table: values that are looked up, added or used one by one.
 _TABLE_WORDS = {
@@ -50,7 +50,8 @@ def muon_groups(
 
     Args:
         model: The model, before or after it is wrapped or sharded.
-        adamw: Options for the AdamW groups, such as `{"lr_scale": 0.15, "betas": (0.9, 0.95)}`.
+        adamw: Options for the AdamW groups, such as `{"lr_scale": 0.15, "betas": (0.9, 0.95)}`. With a
+            `"rule"`, such as "nadam", these groups follow that rule in place of AdamW.
         no_muon: What else goes to AdamW, as a filter of the form that `param_groups` takes.
         no_decay: What gets `weight_decay=0`, in the same form.
         row_blocks: For patterns of names, the option `row_blocks`, as in `{"*.qkv.weight": 3}`.
@@ -66,7 +67,7 @@ def muon_groups(
     for argument, value in (("adamw", adamw), ("row_blocks", row_blocks)):
         if not isinstance(value, Mapping | None):
             raise TypeError(f"{argument} must be a dict, not {value!r}.")
-    if taken := {"params", "param_names", "rule"} & set(adamw or ()):
+    if taken := {"params", "param_names"} & set(adamw or ()):
         raise ValueError(f"adamw takes AdamW's options, and cannot set {min(taken)!r}.")
     if lazy := [name for name, param in model.named_parameters() if is_lazy(param)]:
         raise ValueError(f"{lazy[0]} has no shape yet. Run the model once before calling muon_groups.")

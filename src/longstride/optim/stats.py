@@ -1,13 +1,10 @@
-"""Works out `optimizer.stats()` from the sums that the last step left behind. Stored pickles name this module."""
+"""Works out `optimizer.stats()` from the totals that the last step left behind. Stored pickles name this module."""
 
-from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-import torch
-
-from longstride.backends.control import LEARNING_RATES
-from longstride.step.stepper import LastStep
+from longstride.backends.interpreter import PerTensor
+from longstride.step.gather import StepTensors
 
 
 class Stats(NamedTuple):
@@ -18,18 +15,20 @@ class Stats(NamedTuple):
     trust_ratio: float | None = None
 
 
-def collect(keys: Sequence[str | int], last: LastStep | None) -> dict[str | int, Stats]:
+def collect(
+    keys: Sequence[str | int], last: tuple[StepTensors, list[bool]] | None, state: Mapping[Any, Any]
+) -> dict[str | int, Stats]:
     result = dict.fromkeys(keys, Stats())
     if last is None:
         return result
-    plan = last.tensors.plan
-    lrs = plan.workspaces[0].buffers.control[LEARNING_RATES:].tolist()
-    for bucket in plan.buckets:
-        across = bucket.spec.rule.across
-        for entry, sums in zip(bucket.entries, bucket.sums.cpu().to(torch.float64), strict=True):
-            if len(sums) and last.has_gradient[entry.position]:
-                c = SimpleNamespace(**last.settings.coefficients[entry.group], lr=lrs[entry.group])
-                weight_norm, update_norm = sums.sqrt().tolist()
-                ratio = None if across is None else float(across(*sums, c)[0])
-                result[last.tensors.keys[entry.position]] = Stats(weight_norm, update_norm, ratio)
+    tensors, had_gradient = last
+    for bucket in (each for each in tensors.plan.buckets if each.passes.stats.stores):
+        states = [state.get(tensors.params[entry.position], {}) for entry in bucket.entries]
+        values = PerTensor(bucket).values(bucket.passes.stats, states)
+        measured = {name: values[position].tolist() for name, position in bucket.passes.stats.stores}
+        for row, entry in enumerate(bucket.entries):
+            if had_gradient[entry.position]:
+                result[tensors.keys[entry.position]] = Stats(
+                    **{name: each[row] for name, each in measured.items()}
+                )
     return result

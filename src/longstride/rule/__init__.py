@@ -1,1 +1,1 @@
-"""The language that optimizers are written in. Private; `docs/adding-an-optimizer.md` teaches it."""
+"""From an optimizer's function in plain torch to the passes that a back end runs."""

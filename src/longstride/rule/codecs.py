@@ -9,10 +9,9 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from longstride.rule.contract import State, Value
 from longstride.rule.maths import bits, from_bits, where
 from longstride.rule.quantisation import CODES, SCALES, Blocks, RandomBfloat16
-from longstride.rule.trace import Symbol, apply
+from longstride.rule.trace import Symbol, Value, apply
 
 REMAINDER = "weight_remainder"
 MASTER = "master_weight"
@@ -35,7 +34,7 @@ class Codec:
     def __init__(self, name: str, dtype: torch.dtype) -> None:
         self.name, self.dtype = name, dtype
 
-    def load(self, stored: State) -> Value:
+    def load(self, stored: Mapping[str, Value]) -> Value:
         return stored[self.name]
 
     def store(self, value: Value) -> dict[str, Value]:
@@ -49,7 +48,7 @@ class Remainder(Codec):
     That takes half the memory and traffic of a master copy.
     """
 
-    def load(self, stored: State) -> Value:
+    def load(self, stored: Mapping[str, Value]) -> Value:
         upper = stored[self.name]
         # A remainder left over from before the user zeroed a weight would borrow from the sign, giving NaN.
         return where(upper == 0, upper, from_bits(bits(upper) + stored[REMAINDER]))
@@ -64,7 +63,7 @@ class Remainder(Codec):
 class MasterCopy(Codec):
     """Keeps a float32 copy. Where the user has changed the visible weight, the change stands."""
 
-    def load(self, stored: State) -> Value:
+    def load(self, stored: Mapping[str, Value]) -> Value:
         visible, master = stored[self.name], stored[MASTER]
         return where(_rounded(master, self.dtype) == visible, master, visible)
 
@@ -110,12 +109,11 @@ def _rounded(value: Value, dtype: torch.dtype) -> Value:
     """The nearest float32 that `dtype` holds exactly, so that a store has nothing left to round."""
     if dtype not in (torch.bfloat16, torch.float16):
         return value
-    if not isinstance(value, Symbol):
-        return value.to(dtype).to(value.dtype)
-    if dtype == torch.float16:
-        return apply("round_to_half", value)
-    whole = bits(_plain_nan(value))
-    return from_bits((whole + (_HALF_A_STEP - 1) + ((whole >> 16) & 1)) & _UPPER_HALF)
+    return (
+        apply("round_to", value, detail=dtype)
+        if isinstance(value, Symbol)
+        else value.to(dtype).to(value.dtype)
+    )
 
 
 def _plain_nan(value: Value) -> Value:

@@ -1,76 +1,79 @@
-"""What an optimizer has to say about itself, for every back end to run it.
-
-A rule's functions see single elements. The portable back end calls them on tensors. The compiled ones call
-them once on symbols (see `trace.py`) and turn the record into a kernel. So a rule may use operators and the
-functions of `maths.py`, and may ask which names `state` holds, but it chooses between values with `where`.
-"""
+"""A rule: an optimizer's function with its options and state. Tracing it with a group's options gives a formula."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
+from inspect import signature
 from operator import itemgetter
-from typing import Any
+from traceback import extract_tb
+from typing import Any, NamedTuple
 
-from longstride.rule.matrices import MatrixOptions
+from longstride._messages import unknown
+from longstride.rule.maths import at_least, at_most, where
+from longstride.rule.matrices import MatrixStage
 from longstride.rule.options import STATE_DTYPE, Option, state_dtype
+from longstride.rule.trace import REDUCTIONS, Program, Symbol, load, record, spread
+from longstride.rule.traced import Traced, TracedState, symbol_of
 
-Value = Any
-"""A number, a tensor or a symbol."""
-
-State = Mapping[str, Value]
 Options = Mapping[str, Any]
 Group = dict[str, Any]
 
-Coefficients = dict[str, float | bool]
-"""A group's numbers and switches. A switch on which all groups agree is compiled into the kernel."""
+MULTIPLIER = Symbol("multiplier", (), 0)
+"""The first coefficient of every formula, which has `grad_multiplier` and the sign of `maximize`."""
 
-SCRATCH = "scratch"
-"""Under this name `before` may put a value in the state, to save `after` from working it out again.
-
-A back end keeps it only where storing it is quicker, so `after` must also manage without.
-"""
+BUILT_IN: dict[str, "Rule"] = {}
+"""Our own rules, by their names in lower case."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+class Formula(NamedTuple):
+    """What a rule computes under one group's options. Groups with the same `program` share their kernels.
+
+    Attributes:
+        program: It stores "weight", the state that changes, and after an underscore each of the `STATS`.
+        coefficients: The options, and the numbers that Python has made from them.
+        state: The names and initial values of the state that it uses. A value may be "weight".
+    """
+
+    program: Program
+    coefficients: tuple[float, ...]
+    state: dict[str, Any]
+    matrices: MatrixStage | None
+
+    @property
+    def needs_whole_tensors(self) -> bool:
+        return self.program.uses(*REDUCTIONS, "numel", "matrices")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Rule:
-    """An optimizer's options, state and arithmetic.
+    """`ls.optimizer` describes the function, `state`, `squares`, `exact` and `scalars`.
 
-    Each stage's `c` has the group's coefficients as attributes, and also `lr` and the tensor's `step`,
-    counted from 1. `grad` arrives scaled, signed and clipped. Arithmetic on `c` alone is done once per
-    tensor, in float64.
+    Our own functions may also ask for `dialect`, `state_dtype`, any shared option, and `unclamped_grad`.
 
     Attributes:
         name: What messages and saved states call the optimizer.
         options: All that a group may set, apart from its learning rate.
         optional: Options that a group holds only where they are set. A distributed checkpoint cannot be loaded
             into groups that have more keys than the saved groups had.
-        dialects: For each dialect, the options in which it differs from the defaults.
-        check: Raises if options that are each valid do not go together.
-        coefficients: A group's options, as numbers and switches.
-        state: The names and initial values of the state that a group's options call for.
-        squares: The names of the state that is never negative, and whose square root is taken.
-        before: `(weight, grad, state, c) -> (terms, changed state)`. Each term is summed over the tensor.
-        across: `(*sums, c) -> values`, from the sums over the whole tensor, on all ranks. The first value
-            is the trust ratio.
-        matrices: In place of `across`, for a rule that orthogonalises: how to, given a group's options.
-            `before` then puts a value in the state under `DIRECTION`, where `after` finds the result.
-        after: `(weight, grad, state, c, *values) -> (weight, changed state)`.
-        measures_unclamped: Whether `before` gets the gradient without `clip_grad_value` applied.
+        dialects: For each dialect, the options in which it differs from the defaults. A user's rule has only None.
+        check_group: `(group, defaults)` raises if a new group cannot follow this rule.
     """
 
     name: str
+    function: Callable[..., Any]
     options: Mapping[str, Option]
-    optional: Mapping[str, Option] = field(default_factory=dict)
-    dialects: Mapping[str, Options]
-    check: Callable[[Options], None] = lambda options: None
-    coefficients: Callable[[Options], Coefficients]
-    state: Callable[[Options], dict[str, float]]
+    state: Mapping[str, Any] = field(default_factory=dict)
     squares: tuple[str, ...] = ()
-    before: Callable[..., tuple[tuple[Value, ...], State]] | None = None
-    across: Callable[..., tuple[Value, ...]] | None = None
-    matrices: Callable[[Options], MatrixOptions] | None = None
-    after: Callable[..., tuple[Value, State]]
-    measures_unclamped: bool = False
+    exact: tuple[str, ...] = ()
+    scalars: tuple[str, ...] = ()
+    optional: Mapping[str, Option] = field(default_factory=dict)
+    dialects: Mapping[Any, Options] = field(default_factory=lambda: {None: {}})
+    check_group: Callable[[Group, Group], None] = lambda group, defaults: None
+
+    @property
+    def label(self) -> str:
+        """A name that tells a user's rule from ours."""
+        return f"user.{self.name}" if None in self.dialects else f"ls.{self.name}"
 
     @cached_property
     def values_of(self) -> Callable[[Options], Any]:
@@ -78,27 +81,91 @@ class Rule:
         required, optional = itemgetter(*self.options), tuple(self.optional)
         return (lambda group: (*required(group), *map(group.get, optional))) if optional else required
 
-    def defaults(self, dialect: str) -> dict[str, Any]:
+    @cached_property
+    def arguments(self) -> list[str]:
+        return list(signature(self.function).parameters)[3:]
+
+    def defaults(self, dialect: str | None = None) -> dict[str, Any]:
         """Every option's value in a dialect. A rule that lacks the dialect takes its first."""
         differences = self.dialects.get(dialect, next(iter(self.dialects.values())))
-        return {name: option.default for name, option in self.options.items()} | dict(differences)
+        return {name: differences.get(name, option.default) for name, option in self.options.items()}
 
     def checked(self, group: Options) -> dict[str, Any]:
-        """The group's options, state dtype and dialect as plain Python values. Raises if they are not valid."""
+        """The group's options, state dtype and dialect as plain Python values. Raises if any is not valid."""
         if missing := self.options.keys() - group.keys():
             raise ValueError(f"The option {min(missing)!r} has been removed from a parameter group.")
         plain = {name: option.checked(name, group[name]) for name, option in self.options.items()}
         for name, option in self.optional.items():
             plain[name] = option.checked(name, group.get(name, option.default))
         plain[STATE_DTYPE] = state_dtype(STATE_DTYPE, group.get(STATE_DTYPE, "float32"))
-        self.check(plain)
         return plain | {"dialect": group.get("dialect")}
+
+    def formula(self, checked: Options) -> Formula:
+        """Raises if the options do not go together, or if the function cannot be fused."""
+        return _remembered(self, tuple(checked.items()))
 
     def of(self, group: Options) -> "Rule":
         """The rule of a group in this rule's optimizer. It is this rule unless the group names another."""
-        name = group.get("rule")
-        return GROUP_RULES.get(name, self) if isinstance(name, str) else self
+        if (given := group.get("rule")) is None:
+            return self
+        is_name = isinstance(given, str)
+        found = BUILT_IN.get(given.removeprefix("ls.").lower()) if is_name else getattr(given, "_rule", given)
+        if not isinstance(found, Rule):
+            raise ValueError(
+                f"{unknown('rule', given, BUILT_IN)} Or give a class that ls.optimizer has made. Without the key "
+                f"'rule', a group takes {self.name}'s steps."
+            )
+        return found
 
 
-GROUP_RULES: dict[str, Rule] = {}
-"""The rules that a group of any optimizer can name under its key `"rule"`. A rule's own file adds it."""
+def trace(rule: Rule, options: Options) -> Formula:
+    """Call the rule's function on symbols."""
+    weight, step = load("weight"), Symbol("step")
+    grad = unclamped = (MULTIPLIER * Symbol("factor")) * load("grad")
+    if options["clip_grad_value"] is not None:
+        limit = symbol_of(options["clip_grad_value"])
+        grad = at_most(at_least(grad, -limit), limit)
+    stored = {name: Symbol("scalar", (), name) if name in rule.scalars else load(name) for name in rule.state}
+    # The weights may be loaded or broadcast after distributed checkpointing has had the state made.
+    copies = {name: where(step == 1, weight, stored[name]) for name in stored if rule.state[name] == "weight"}
+    state = TracedState(stored | copies)
+    given = {
+        "lr": Traced(Symbol("rate"), True),
+        "step": Traced(step, True),
+        "unclamped_grad": Traced(unclamped),
+    }
+    arguments = {name: given[name] if name in given else options[name] for name in rule.arguments}
+    try:
+        result = rule.function(Traced(weight), Traced(grad), state, **arguments)
+    except (TypeError, AttributeError) as error:
+        frames = extract_tb(error.__traceback__)
+        line = [each for each in frames if each.filename == frames[min(1, len(frames) - 1)].filename][-1]
+        place = f'File "{line.filename}", line {line.lineno}: {line.line}'
+        raise TypeError(f"{rule.name} cannot be fused. {error}\n  {place}") from error
+    if not isinstance(result, Traced):
+        raise TypeError(f"{rule.name} must return the new weight, not {result!r}.")
+
+    stores = {"weight": spread(symbol_of(result))}
+    for name, value in vars(state).items():
+        if (symbol := symbol_of(value)) is not stored.get(name):
+            is_stat = name not in stored
+            stores[f"_{name}" if is_stat else name] = (
+                symbol if is_stat or name in rule.scalars else spread(symbol)
+            )
+    details: Any = {
+        "coefficient": [options["grad_multiplier"] * (-1 if options["maximize"] else 1)],
+        "matrices": [],
+    }
+    program = _interned(record(rule.name, stores, given=details))
+    used = {name: initial for name, initial in rule.state.items() if name in vars(state)}
+    initials = {
+        name: options.get(initial, initial) if initial != "weight" else initial
+        for name, initial in used.items()
+    }
+    return Formula(program, tuple(details["coefficient"]), initials, next(iter(details["matrices"]), None))
+
+
+_interned: Callable[[Program], Program] = cache(
+    lambda program: program
+)  # Equal programs then compare at once.
+_remembered = lru_cache(1024)(lambda rule, items: trace(rule, dict(items)))

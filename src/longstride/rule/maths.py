@@ -1,12 +1,11 @@
-"""The functions that a rule may use beside operators. Each takes numbers, tensors and symbols."""
+"""Functions for the arithmetic that all rules share, such as the codecs. Each takes numbers, tensors and symbols."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from longstride.rule.contract import Value
-from longstride.rule.trace import Symbol, apply
+from longstride.rule.trace import Symbol, Value, apply
 
 
 def scalar_dtype(device: torch.device) -> torch.dtype:
@@ -20,22 +19,12 @@ def sqrt(value: Value) -> Value:
     return value.sqrt() if isinstance(value, Tensor) else math.sqrt(value)
 
 
-def expm1(value: Value) -> Value:
-    """`exp(value) - 1`, for per-tensor numbers only."""
-    if isinstance(value, Symbol):
-        return apply("exp", value) - 1.0
-    return value.expm1() if isinstance(value, Tensor) else math.expm1(value)
-
-
 def where(condition: Value, chosen: Value, otherwise: Value) -> Value:
     if isinstance(condition, Symbol):
         return apply("where", condition, chosen, otherwise)
-    if not isinstance(condition, Tensor):
-        return chosen if condition else otherwise
-    if not isinstance(chosen, Tensor) and not isinstance(otherwise, Tensor):
-        # Left to itself, torch would round two Python numbers to float32.
-        chosen = torch.full_like(condition, chosen, dtype=scalar_dtype(condition.device))
-    return torch.where(condition, chosen, otherwise)
+    if isinstance(condition, Tensor):
+        return torch.where(condition, chosen, otherwise)
+    return chosen if condition else otherwise
 
 
 def at_least(value: Value, low: Value) -> Value:

@@ -1,104 +1,54 @@
-"""What a rule says about a middle stage that orthogonalises matrices, and which matrices a tensor holds."""
+"""The stage between two passes that takes whole matrices. A rule's own folder supplies what it computes."""
 
-import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
-DIRECTION = "direction"
-"""The scratch tensor that `before` fills, the middle stage orthogonalises and scales, and `after` reads."""
+from longstride.rule.trace import Symbol, spread
+from longstride.rule.traced import Traced
 
-SECOND_MOMENT = "second_moment"
-"""The name of NorMuon's state. It is one flat vector for all of a tensor's matrices, and every rank has all of it."""
-
-TRANSPOSED = "transposed"
-"""The key of a group whose tensors store their outputs as columns. Other groups do not hold the key."""
-
-SCALES = {
-    "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
-    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
-    "spectral_unclamped": lambda rows, columns: math.sqrt(rows / columns),
-    "unit_rms": lambda rows, columns: math.sqrt(max(rows, columns)),
-}
-
-Polynomials = tuple[tuple[float, float, float], ...]
+DIRECTION = "_direction"
+"""The scratch tensor that the first pass fills, the stage replaces, and the last pass reads."""
 
 
-class MatrixSplit(NamedTuple):
-    """A tensor, seen as `layers` matrices on top of each other, each of which is cut into blocks of rows.
-
-    Rows are outputs. For a transposed tensor, these are the sizes after its outputs have been made the rows.
-    """
-
-    layers: int
-    blocks: tuple[int, ...]
-    columns: int
-    is_stack: bool
-
-    @property
-    def cost(self) -> int:
-        """A number that is proportional to the multiplications of one Newton-Schulz step."""
-        sides = (sorted((rows, self.columns)) for rows in self.blocks)
-        return self.layers * sum(short * short * (2 * long + short) for short, long in sides)
-
-
-class MatrixOptions(NamedTuple):
-    """A group's options for the middle stage. `ls.Muon` describes the fields that are not listed here.
+class Layout(NamedTuple):
+    """How a stage sees a tensor of some shape.
 
     Attributes:
-        polynomials: The coefficients of each Newton-Schulz step.
-        dtype: What to iterate in, or None for the fastest way that is as exact as bfloat16.
-        scale: A key of `SCALES`.
+        is_stack: Whether the slices along the first dimension are independent, so that ranks may share them out.
+        cost: A number that is proportional to the work.
+        vector_length: The length of the stage's state. Each slice of a stack has an equal part of that vector.
     """
 
-    polynomials: Polynomials
-    dtype: torch.dtype | None
-    eps: float
-    eps_clamp: bool
-    safety_factor: float
-    scale: str
-    flatten: bool | None
-    row_blocks: int | tuple[int, ...]
-    second_moment: str | None
-    beta2: float
-    transposed: bool = False
+    is_stack: bool
+    cost: int
+    vector_length: int
 
-    def split(self, shape: Sequence[int], label: str = "a tensor") -> MatrixSplit:
-        """Raises if a tensor of this shape cannot be taken as matrices."""
-        if len(shape) < 2:
-            raise ValueError(
-                f"Muon takes matrices, but {label} has shape {tuple(shape)}. Put it in a group with "
-                '"rule": "adamw", as ls.muon_groups(model) does.'
-            )
-        if len(shape) == 3 and self.flatten is None:
-            raise ValueError(
-                f"The shape {tuple(shape)} of {label} could be a convolution's or that of stacked matrices. "
-                'Give its group "flatten": True for the first or False for the second, or use ls.muon_groups(model).'
-            )
-        is_stack = len(shape) > 2 and self.flatten is False
-        rows, columns, *kernel = shape[-2:] if is_stack else shape
-        if self.transposed:
-            rows, columns = columns, rows
-        layers = math.prod(shape[:-2]) if is_stack else 1
-        return MatrixSplit(layers, self._blocks(rows, label), columns * math.prod(kernel), is_stack)
 
-    def _blocks(self, rows: int, label: str) -> tuple[int, ...]:
-        """Each block's number of rows. A count of blocks may be huge, so it is checked before it is used."""
-        given = self.row_blocks
-        if isinstance(given, int) and rows % given == 0:
-            return (rows // given,) * given if rows else (0,)
-        if isinstance(given, int) or sum(given) != rows:
-            outputs = "output columns" if self.transposed else "rows"
-            raise ValueError(f"row_blocks={given} does not divide the {rows} {outputs} of {label}.")
-        return given
+class MatrixStage(Protocol):
+    """A function on stacks of equal tensors. Tensors share a stack only if their stages are equal."""
 
-    def moment_lengths(self, matrices: MatrixSplit) -> list[int]:
-        """How many values of the second moment go with each block of one layer."""
-        at_least = matrices.columns if self.second_moment == "long" else 0
-        return [max(rows, at_least) for rows in matrices.blocks]
+    @property
+    def vector(self) -> str | None:
+        """The name of its state, if it has any: one flat vector for each tensor, which every rank has whole."""
 
-    def moment_length(self, shape: Sequence[int], label: str = "a tensor") -> int | None:
-        """The length of a tensor's second moment, or None if it has none."""
-        matrices = self.split(shape, label)
-        return matrices.layers * sum(self.moment_lengths(matrices)) if self.second_moment else None
+    def layout(self, shape: Sequence[int], label: str = ...) -> Layout:
+        """Raises if a tensor of this shape cannot be taken."""
+
+    def direction_dtype(self, weight: Tensor, label: str) -> torch.dtype:
+        """The dtype in which the weight's direction is stored and sent. Raises if the weight cannot be taken."""
+
+    def transform(
+        self, directions: Tensor, vectors: Tensor | None, order: Sequence[int], kernels: Any
+    ) -> None:
+        """Change the `directions` and their `vectors` in place. On a GPU, a CUDA graph must be able to capture this.
+
+        `order` has a direction's dimensions, from the outermost in memory. `kernels` is `MatrixKernels` or None.
+        """
+
+
+def on_matrices(stage: MatrixStage, direction: Any) -> Any:
+    """In an optimizer's function, the result of `stage`. The function may reduce nothing but what `stats()` shows."""
+    return Traced(Symbol("matrices", (spread(direction.symbol),), stage, uniform=False))

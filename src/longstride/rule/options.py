@@ -1,11 +1,13 @@
-"""How a rule declares an option, and the options that every rule has."""
+"""The checks of options, as annotations for a function's arguments, and the options that every rule has."""
 
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from inspect import signature
+from numbers import Integral
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,8 +40,7 @@ class Range:
 
 NOT_NEGATIVE = Range("a finite number, at least 0", lambda value: 0 <= value < math.inf)
 FINITE = Range("a finite number", math.isfinite)
-FRACTION = Range("a number from 0 to 1", lambda value: 0 <= value <= 1)
-LIMIT = Range("a positive number, or None for no limit", lambda value: value > 0, may_be_none=True)
+_NUMBER = Range("a number", lambda value: not math.isnan(value))
 BETA = Range("a number from 0 up to, but not including, 1", lambda value: 0 <= value < 1)
 
 
@@ -61,18 +62,43 @@ def switch(name: str, value: Any) -> bool:
     return flag
 
 
-def _betas(count: int, wording: str, name: str, value: Any) -> tuple[Any, ...]:
-    """As in torch, anything that can be indexed will do."""
-    betas = None
+def items_of(value: Any) -> list[Any] | None:
+    """As in torch, anything that can be indexed will do for a tuple. None for a number, text or the like."""
     with suppress(TypeError, LookupError):
-        if len(value) == count and not isinstance(value, str | bytes):
-            betas = [value[index] for index in range(count)]
-    if betas is None:
+        return None if isinstance(value, str | bytes) else [value[index] for index in range(len(value))]
+    return None
+
+
+def _betas(count: int, wording: str, name: str, value: Any) -> tuple[Any, ...]:
+    if len(betas := items_of(value) or []) != count:
         raise TypeError(f"{name} must be {wording} numbers, not {value!r}.")
     return tuple(BETA(f"{name}[{index}]", beta) for index, beta in enumerate(betas))
 
 
-pair_of_betas, three_betas = partial(_betas, 2, "a pair of"), partial(_betas, 3, "three")
+def like(default: Any, name: str, value: Any) -> Any:
+    """The check of a user's option: a plain value of the same kind as its default, or None."""
+    if isinstance(default, bool) or (default is None and isinstance(value, bool)):
+        return switch(name, value)
+    if value is None or (isinstance(value, str) and isinstance(default, str | None)):
+        return value
+    items = None if as_number(value) is not None else items_of(value)
+    if items is not None and (default is None or (isinstance(default, tuple) and len(default) == len(items))):
+        pairs = enumerate(zip(default or [None] * len(items), items, strict=True))
+        return tuple(like(each, f"{name}[{index}]", item) for index, (each, item) in pairs)
+    if isinstance(default, str | tuple):
+        raise TypeError(f"{name} must be like its default, {default!r}, not {value!r}.")
+    number = _NUMBER(name, value)
+    return int(number) if isinstance(value, Integral) and not isinstance(default, float) else number
+
+
+NotNegative = Annotated[float, NOT_NEGATIVE]
+NotNegativeOrNone = Annotated[float | None, replace(NOT_NEGATIVE, may_be_none=True)]
+Fraction = Annotated[float, Range("a number from 0 to 1", lambda value: 0 <= value <= 1)]
+Limit = Annotated[
+    float | None, Range("a positive number, or None for no limit", lambda value: value > 0, True)
+]
+Betas = Annotated[tuple[float, float], partial(_betas, 2, "a pair of")]
+ThreeBetas = Annotated[tuple[float, float, float], partial(_betas, 3, "three")]
 state_dtype = one_of("float32", "bfloat16", "int8")
 
 STATE_DTYPE = "state_dtype"
@@ -92,16 +118,29 @@ class Option(NamedTuple):
 
     def stored(self, name: str, value: Any) -> Any:
         """What a group holds: the checked value, except that a tensor stays a tensor, as in torch."""
-        plain = self.checked(name, value)
-        if self.checked in (pair_of_betas, three_betas):
-            return tuple(value[i] if isinstance(value[i], Tensor) else plain[i] for i in range(len(plain)))
-        return value if isinstance(value, Tensor) and not isinstance(plain, tuple) else plain
+        if isinstance(plain := self.checked(name, value), tuple):
+            pairs = zip(items_of(value) or plain, plain, strict=True)
+            return tuple(
+                item if isinstance(item, Tensor) and type(its) is float else its for item, its in pairs
+            )
+        return value if isinstance(value, Tensor) else plain
 
 
-SHARED = {
-    "weight_decay": Option(0.0, NOT_NEGATIVE),
-    "maximize": Option(False),
-    "grad_multiplier": Option(1.0, FINITE),
-    "max_grad_norm": Option(None, LIMIT),
-    "clip_grad_value": Option(None, LIMIT),
-}
+def declared_in(function: Callable[..., Any]) -> dict[str, Option]:
+    """The arguments that have defaults, each with the check that its annotation carries. Others are switches."""
+    parameters = [each for each in signature(function).parameters.values() if each.default is not each.empty]
+    return {
+        each.name: Option(each.default, *getattr(each.annotation, "__metadata__", ())) for each in parameters
+    }
+
+
+class GradientOptions(NamedTuple):
+    """What a step does to the gradients before any rule sees them."""
+
+    maximize: bool = False
+    grad_multiplier: Annotated[float, FINITE] = 1.0
+    max_grad_norm: Limit = None
+    clip_grad_value: Limit = None
+
+
+SHARED = declared_in(GradientOptions)

@@ -4,10 +4,12 @@ Rounding to the nearest would drop every change of less than half the gap betwee
 changes are that small. Saved states and exact resumes depend on these formats and random bits: never change them.
 """
 
+from collections.abc import Mapping
+
 import torch
 
-from longstride.rule.contract import State, Value
 from longstride.rule.maths import at_most, bits, block_max, from_bits, where
+from longstride.rule.trace import Value
 
 BLOCK = 32
 """How many neighbours in a row share a scale. A row is a slice along the dimension that is outermost in memory."""
@@ -53,7 +55,7 @@ class RandomBfloat16:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def load(self, stored: State) -> Value:
+    def load(self, stored: Mapping[str, Value]) -> Value:
         return stored[self.name]
 
     def store(self, value: Value, draw: Value) -> dict[str, Value]:
@@ -80,7 +82,7 @@ class Blocks:
         self._offset, self._offset_bits = 2.0 ** (1 - octaves), (128 - octaves) << 23
         self._cut = 23 - mantissa_bits
 
-    def load(self, stored: State) -> Value:
+    def load(self, stored: Mapping[str, Value]) -> Value:
         codes = stored[self.codes]
         steps = codes & 0x7F if self.is_signed else codes
         magnitude = from_bits((steps << self._cut) + self._offset_bits) - self._offset

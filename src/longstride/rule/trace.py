@@ -1,20 +1,30 @@
-"""Records arithmetic on symbols as a straight-line program, for a compiled back end to translate."""
+"""Records arithmetic on symbols as a straight-line program, for a back end to translate."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 ValueType = Literal["float", "int", "bool"]
+Value = Any
+"""A number, a tensor or a symbol."""
 
-_RESULT_KINDS: dict[str, ValueType] = {"<": "bool", ">": "bool", "==": "bool", "!=": "bool"}
-_RESULT_KINDS |= {"bits": "int", "from_bits": "float"}
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+ROUNDINGS = ("floor", "ceil", "trunc", "rint")
+LIBRARY = ("exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tan", "atan", "tanh", "erf")
+LIBRARY_OF_TWO = ("pow", "fmod", "atan2", "hypot", "copysign")
+"""The last three tuples have the functions that each back end takes from its maths library, by their names in C."""
+
+REDUCTIONS = {"sum": 0.0, "max": float("-inf")}
+"""The operations over a whole tensor, each with its result for no elements."""
+
+_RESULT_KINDS: dict[str, Any] = dict.fromkeys(COMPARISONS, "bool") | {"bits": "int", "from_bits": "float"}
 
 
 def _operator(op: str, *, reflected: bool = False) -> Callable[["Symbol", Any], Any]:
     return lambda self, other: apply(op, other, self) if reflected else apply(op, self, other)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Symbol:
     """A value in a kernel. It differs from element to element, unless it is `uniform` over the whole tensor."""
 
@@ -24,64 +34,37 @@ class Symbol:
     kind: ValueType = "float"
     uniform: bool = True
 
-    __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
-    __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
-    __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
-    __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
-    __and__, __rand__ = _operator("&"), _operator("&", reflected=True)
-    __or__, __ror__ = _operator("|"), _operator("|", reflected=True)
-    __xor__, __lshift__, __rshift__ = _operator("^"), _operator("<<"), _operator(">>")
-    __lt__, __gt__ = _operator("<"), _operator(">")
-    __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
+    __add__, __sub__, __mul__, __truediv__, __and__, __or__ = map(_operator, "+-*/&|")
+    __radd__, __rsub__, __rmul__, __rtruediv__ = (_operator(op, reflected=True) for op in "+-*/")
+    __xor__, __lshift__, __rshift__ = map(_operator, ("^", "<<", ">>"))
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_operator, COMPARISONS)  # type: ignore[assignment]
 
     def __neg__(self) -> Any:
         return self * -1.0
 
-    def __bool__(self) -> bool:
-        raise TypeError("A rule cannot branch on a value that is known only at run time: use `where`.")
 
-
-def apply(op: str, *operands: Any) -> Any:
-    """Record one operation, unless a literal operand makes it trivial."""
-    if (simpler := _simplify(op, operands)) is not None:
-        return simpler
+def apply(op: str, *operands: Any, detail: Any = None) -> Any:
+    """Record one operation on elements. Python numbers among the operands are compiled into the kernel."""
     values = operands[1:] if op == "where" else operands
-    literal_kind: ValueType = "bool" if isinstance(values[0], bool) else "float"
-    kind = next((value.kind for value in values if isinstance(value, Symbol)), literal_kind)
-    symbols = [_as_symbol(operand, kind) for operand in operands]
+    kind = next((value.kind for value in values if type(value) is Symbol), "float")
+    symbols = [operand if type(operand) is Symbol else constant(operand, kind) for operand in operands]
     uniform = all(symbol.uniform for symbol in symbols)
-    if not uniform:
-        symbols = [_spread(symbol) for symbol in symbols]
-    return Symbol(op, tuple(symbols), kind=_RESULT_KINDS.get(op, kind), uniform=uniform)
+    return Symbol(
+        op, tuple(symbols if uniform else map(spread, symbols)), detail, _RESULT_KINDS.get(op, kind), uniform
+    )
 
 
-def _simplify(op: str, operands: Sequence[Any]) -> Any:
-    """What is left of an operation with a literal 0 or 1, as switches leave behind; else None."""
-    if op == "where":
-        _, chosen, otherwise = operands
-        literals = not isinstance(chosen, Symbol) and not isinstance(otherwise, Symbol)
-        return chosen if chosen is otherwise or (literals and chosen == otherwise) else None
-    if op not in ("+", "-", "*", "&", "|"):
-        return None
-    symbol, literal = operands if op == "-" or isinstance(operands[0], Symbol) else operands[::-1]
-    if isinstance(literal, Symbol) or symbol.kind == "int":
-        return None
-    if literal == (1 if op in "*&" else 0):
-        return symbol
-    if (op in "*&" and literal == 0) or (op == "|" and literal):
-        return literal
-    return None
+def constant(value: float, kind: Any = "float") -> Symbol:
+    return Symbol("constant", (), float(value) if kind == "float" else int(value), kind)
 
 
-def _as_symbol(value: Any, kind: ValueType) -> Symbol:
-    if isinstance(value, Symbol):
-        return value
-    return Symbol("constant", detail=float(value) if kind == "float" else int(value), kind=kind)
+def load(name: str, kind: ValueType = "float") -> Symbol:
+    return Symbol("load", (), name, kind, uniform=False)
 
 
-def _spread(symbol: Symbol) -> Symbol:
+def spread(symbol: Symbol) -> Symbol:
     """Round a uniform value to the elements' precision and give it to each element."""
-    return Symbol("spread", (symbol,), kind=symbol.kind, uniform=False) if symbol.uniform else symbol
+    return Symbol("spread", (symbol,), None, symbol.kind, uniform=False) if symbol.uniform else symbol
 
 
 class Instruction(NamedTuple):
@@ -100,32 +83,49 @@ class Instruction(NamedTuple):
 
 
 class Program(NamedTuple):
-    """One stage: what it computes, what it stores in which tensor, and what it sums."""
+    """What a function or one of its passes computes, and under which names it stores the results.
 
+    Attributes:
+        terms: For each of a pass's reductions, its operation, its column among a tensor's totals, and its operand.
+    """
+
+    name: str
     instructions: tuple[Instruction, ...]
     stores: tuple[tuple[str, int], ...]
-    terms: tuple[int, ...]
+    terms: tuple[tuple[str, int, int], ...]
 
     @property
     def tensor_names(self) -> list[str]:
-        """The names of the tensors that the stage reads or writes."""
+        """The names of the elementwise tensors that the program reads or writes."""
         loads = [instruction.detail for instruction in self.instructions if instruction.op == "load"]
-        return list(dict.fromkeys([*loads, *(name for name, _ in self.stores)]))
+        stores = [name for name, position in self.stores if not self.instructions[position].uniform]
+        return list(dict.fromkeys([*loads, *stores]))
+
+    def uses(self, *ops: str) -> bool:
+        return any(instruction.op in ops for instruction in self.instructions)
 
 
-def record(stores: Mapping[str, Any], terms: Sequence[Any]) -> Program:
-    """The instructions that `stores` and `terms` depend on, without repetitions."""
+def record(
+    name: str, stores: Mapping[str, Symbol], terms: Sequence[tuple[str, int, Symbol]] = (), given: Any = None
+) -> Program:
+    """The instructions that `stores` and `terms` depend on, without repetitions.
+
+    `given` has a list for each operation whose details are to stay out of the program. The details are appended to
+    that list, and the program keeps only their indices.
+    """
     positions: dict[Instruction, int] = {}
     visited: dict[int, int] = {}
 
     def visit(symbol: Symbol) -> int:
         if id(symbol) not in visited:
-            operands = tuple(visit(operand) for operand in symbol.operands)
-            instruction = Instruction(symbol.op, operands, symbol.detail, symbol.kind, symbol.uniform)
+            operands, detail = tuple(map(visit, symbol.operands)), symbol.detail
+            if given and symbol.op in given:
+                given[symbol.op].append(detail)
+                detail = len(given[symbol.op]) - 1
+            instruction = Instruction(symbol.op, operands, detail, symbol.kind, symbol.uniform)
             visited[id(symbol)] = positions.setdefault(instruction, len(positions))
         return visited[id(symbol)]
 
-    results = [_spread(_as_symbol(value, "float")) for value in (*stores.values(), *terms)]
-    outputs = [visit(result) for result in results]
-    stored = tuple(zip(stores, outputs, strict=False))
-    return Program(tuple(positions), stored, tuple(outputs[len(stores) :]))
+    stored = tuple((key, visit(symbol)) for key, symbol in stores.items())
+    reduced = tuple((op, column, visit(symbol)) for op, column, symbol in terms)
+    return Program(name, tuple(positions), stored, reduced)

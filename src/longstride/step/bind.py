@@ -10,7 +10,7 @@ from torch import Tensor
 
 from longstride import _torch
 from longstride.backends import memory, selection
-from longstride.backends.protocol import NO_GRAD, NOT_ELEMENTWISE, Entry
+from longstride.backends.protocol import NO_GRAD, Entry
 from longstride.step import shards
 
 
@@ -140,13 +140,10 @@ class Binding:
     def _converted(self, tensors: Sequence[Any]) -> list[Any]:
         local = list(tensors)
         for entry in self._entries:
-            for name, slot in () if entry.lacks_grad(tensors) else entry.slots.items():
-                if name not in NOT_ELEMENTWISE:
-                    part = shards.placed_like(tensors[slot], tensors[entry.leading], entry.label, name)
-                    is_complex = (
-                        isinstance(part, Tensor) and part.is_complex() and part.layout == torch.strided
-                    )
-                    local[slot] = torch.view_as_real(part.resolve_conj()) if is_complex else part
+            for name, tensor in () if entry.lacks_grad(tensors) else entry.named_tensors(tensors).items():
+                part = shards.placed_like(tensor, tensors[entry.leading], entry.label, name)
+                is_complex = isinstance(part, Tensor) and part.is_complex() and part.layout == torch.strided
+                local[entry.slots[name]] = torch.view_as_real(part.resolve_conj()) if is_complex else part
         return local
 
 

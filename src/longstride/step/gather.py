@@ -9,14 +9,12 @@ from torch import Tensor
 
 from longstride import _torch
 from longstride.backends.protocol import STEP, Entry
-from longstride.backends.selection import BackendSelector
 from longstride.rule.codecs import PRECISION_TENSORS
 from longstride.rule.contract import Group
-from longstride.rule.matrices import SECOND_MOMENT
 from longstride.rule.quantisation import CODES, SCALES
 from longstride.step import quantised_state
 from longstride.step.plan import StepPlan
-from longstride.step.settings import Settings
+from longstride.step.settings import Settings, Setup
 from longstride.step.sorting import refuse_sparse
 from longstride.step.state import StateForm
 
@@ -47,7 +45,7 @@ class StepTensors:
     its state tensors, and the compiled check looks the tensors up.
 
     Attributes:
-        keys: Every parameter's name or position.
+        params, keys: Every parameter, and its name or position.
         has_gradient: For every parameter, whether it had a gradient in the last step.
     """
 
@@ -56,14 +54,13 @@ class StepTensors:
         groups: Sequence[Group],
         state: Mapping[Tensor, Any],
         settings: Settings,
-        selector: BackendSelector,
+        setup: Setup,
         earlier: "StepTensors | None",
-        replicas: Any = None,
     ) -> None:
         self._kernel_key, self.keys = settings.kernel_key, keys_of(groups)
-        self._params = list(chain.from_iterable(map(_params_of, groups)))
+        self.params = list(chain.from_iterable(map(_params_of, groups)))
         self._group_sizes = [len(group["params"]) for group in groups]
-        grads: list[Any] = [param.grad for param in self._params]
+        grads: list[Any] = [param.grad for param in self.params]
         self.has_gradient = [grad is not None for grad in grads]
         if earlier is not None and not earlier._serves(groups, settings):
             earlier = None
@@ -73,31 +70,29 @@ class StepTensors:
         self._entries: dict[int, Entry] = {}
         self._drafts: dict[int, dict[str, Any]] = {}
         owners = [index for index, size in enumerate(self._group_sizes) for _ in range(size)]
-        for position, (param, group) in enumerate(zip(self._params, owners, strict=True)):
+        for position, (param, group) in enumerate(zip(self.params, owners, strict=True)):
             if self.has_gradient[position]:
                 entry = Entry(label_of(self.keys[position]), position, group, {})
-                drafted = _draft(param, entry, state.get(param, {}), settings, selector)
+                drafted = _draft(param, entry, state.get(param, {}), settings, setup)
                 self._entries[position], self._drafts[position] = drafted
             elif position in known and state.get(param, {}).keys() >= set(_state_names(known[position])):
                 self._entries[position] = known[position]
 
-        self._weights = [self._params[position] for position in self._entries]
+        self._weights = [self.params[position] for position in self._entries]
         tensors = [*grads, *self._weights]
         for index, (position, entry) in enumerate(self._entries.items()):
-            values = self._drafts[position] if position in self._drafts else state[self._params[position]]
+            values = self._drafts[position] if position in self._drafts else state[self.params[position]]
             slots = {"weight": len(grads) + index, "grad": position}
             for name in _state_names(entry):
                 slots[name] = len(tensors)
                 tensors.append(values[name])
             self._entries[position] = entry._replace(slots=slots)
         entries, earlier_plan = list(self._entries.values()), earlier.plan if earlier else None
-        self.plan: StepPlan = StepPlan(
-            settings, entries, tensors, len(grads), selector, earlier_plan, replicas
-        )
+        self.plan: StepPlan = StepPlan(settings, entries, tensors, len(grads), setup, earlier_plan)
 
     def commit(self, state: dict[Tensor, Any]) -> None:
         for position, draft in self._drafts.items():
-            live = state.setdefault(self._params[position], {})
+            live = state.setdefault(self.params[position], {})
             live.clear()
             live.update(draft)
         self._drafts = {}
@@ -114,19 +109,19 @@ class StepTensors:
             and all(map(is_, state.values(), self._state_values))
         ):
             return False
-        grads = [param.grad for param in self._params]
+        grads = [param.grad for param in self.params]
         self.has_gradient = [grad is not None for grad in grads]
         return self.plan.bind(grads + self._after_grads)
 
     def stepped_weights(self) -> list[Tensor]:
-        return self._params if all(self.has_gradient) else list(compress(self._params, self.has_gradient))
+        return self.params if all(self.has_gradient) else list(compress(self.params, self.has_gradient))
 
     def _serves(self, groups: Sequence[Group], settings: Settings) -> bool:
         lists = list(map(_params_of, groups))
         return (
             settings.kernel_key == self._kernel_key
             and list(map(len, lists)) == self._group_sizes
-            and all(map(is_, chain.from_iterable(lists), self._params))
+            and all(map(is_, chain.from_iterable(lists), self.params))
         )
 
 
@@ -135,32 +130,38 @@ def _state_names(entry: Entry) -> list[str]:
 
 
 def _draft(
-    param: Tensor, entry: Entry, current: Mapping[str, Any], settings: Settings, selector: BackendSelector
+    param: Tensor, entry: Entry, current: Mapping[str, Any], settings: Settings, setup: Setup
 ) -> tuple[Entry, dict[str, Any]]:
     """Return the entry, with its slots named but not yet numbered, and the state that `param` is to step with."""
-    label, rule, needed = entry.label, settings.rules[entry.group], settings.states[entry.group]
+    label, rule, formula = entry.label, settings.rules[entry.group], settings.formulas[entry.group]
     refuse_sparse(label, "weight", param)
-    if (rule.before or settings.max_grad_norm) and _torch.is_flattened(param):
+    if (formula.needs_whole_tensors or settings.max_grad_norm) and _torch.is_flattened(param):
         raise ValueError(
             f"FSDP1 has flattened {label}, so no rank can compute the norms that a trust ratio or "
             "max_grad_norm needs. Shard with torch.distributed.fsdp.fully_shard (FSDP2) instead."
         )
-    asked = settings.state_dtypes[entry.group] if needed else "float32"
-    form = StateForm(param, label, asked, rule.squares)
+    scalars = tuple(name for name in formula.state if name in rule.scalars)
+    inexact = tuple(name for name in formula.state if name not in (*scalars, *rule.exact))
+    asked = settings.state_dtypes[entry.group] if inexact else "float32"
+    form = StateForm(param, label, asked, rule, formula)
+    entry = entry._replace(
+        numel=param.numel() * (1 + param.is_complex()), scalars=scalars, vector=form.vector
+    )
     if form.reason is not None:
-        selector.warn_once(form.reason, f"The state of {label} is not kept in {asked}: {form.reason}.")
+        setup.selector.warn_once(form.reason, f"The state of {label} is not kept in {asked}: {form.reason}.")
     if form.storage != "float32":
-        offset = quantised_state.seed_offset(param, entry.position)
-        row_length = quantised_state.row_length(param)
-        entry = entry._replace(quantised=tuple(needed), row_length=row_length, seed_offset=offset)
-    state = form.ready_for_step(current, needed)
-    endings = (CODES, SCALES) if form.storage == "int8" else ("",)
-    names = [name + ending for name in needed for ending in endings]
-    names += [name for name in PRECISION_TENSORS if name in state]
-    if needed:
-        names.append(STEP)
-    matrices = settings.matrices.get(entry.group)
-    if matrices and (length := matrices.moment_length(param.shape, label)) is not None:
-        state[SECOND_MOMENT] = form.second_moment(state.get(SECOND_MOMENT), length)
-        names.append(SECOND_MOMENT)
+        offset, row_length = (
+            quantised_state.seed_offset(param, entry.position),
+            quantised_state.row_length(param),
+        )
+        entry = entry._replace(quantised=inexact, row_length=row_length, seed_offset=offset)
+    state = form.ready_for_step(current)
+    names = [
+        name + end for name in formula.state for end in ((CODES, SCALES) if name + CODES in state else ("",))
+    ]
+    names += [
+        name
+        for name in (*PRECISION_TENSORS, STEP if form.is_counted else None, form.vector)
+        if name and name in state
+    ]
     return entry._replace(slots=dict.fromkeys(names, 0)), state

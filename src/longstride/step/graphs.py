@@ -1,4 +1,4 @@
-"""Everything about CUDA graphs.
+"""A step inside a user's CUDA graph.
 
 A replay runs no Python. So a step that a graph would get wrong is refused when it is captured. The memory whose
 addresses a graph holds is kept alive. A later change of an option reaches the graph at the moment it is made.
@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from longstride import _torch
+from longstride.backends import memory
 from longstride.backends.control import DROPPED, FLOAT32, FLOAT64, RETIRED, LrSource
 from longstride.rule.contract import Group
-from longstride.step.counts import UpdateCounter
 from longstride.step.gather import keys_of, label_of
+from longstride.step.groups import Groups
 from longstride.step.plan import StepPlan
 from longstride.step.settings import Settings, SettingsReader
 from longstride.step.workspace import Workspace
@@ -31,14 +32,9 @@ _STALE = (
 _held: list[Any] = []
 
 
-def is_capturing(device: torch.device) -> bool:
-    """Whether work sent to `device` is being recorded in a CUDA graph."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def refuse_new_plan(tensors: Iterable[Tensor]) -> None:
     """A plan cannot be built during a capture, as it compiles kernels and allocates pinned memory."""
-    if any(map(is_capturing, {tensor.device for tensor in tensors})):
+    if any(map(memory.is_capturing, {tensor.device for tensor in tensors})):
         raise RuntimeError(
             "Before capturing a CUDA graph, run one step outside it, with the same gradients present."
         )
@@ -68,14 +64,14 @@ class _Captured:
 class Graphs:
     """The captured steps of one optimizer."""
 
-    def __init__(self, reader: SettingsReader, counter: UpdateCounter) -> None:
-        self._reader, self._counter = reader, counter
+    def __init__(self, reader: SettingsReader, groups: Groups) -> None:
+        self._reader, self._groups = reader, groups
         self._state: list[Any] = []
         self.captured: list[_Captured] = []
 
     def check(self, plan: StepPlan) -> None:
         """Raise if replays of this step would be wrong, and warn if they will come to an end."""
-        groups, workspace = self._counter.groups, plan.workspaces[0]
+        groups, workspace = self._groups.members, plan.workspaces[0]
         params = [param for group in groups for param in group["params"]]
         for key, param in zip(keys_of(groups), params, strict=True):
             if param.requires_grad and param.grad is None:
@@ -88,14 +84,14 @@ class Graphs:
             raise RuntimeError(f"A CUDA graph cannot capture a step over several devices: {devices}.")
         if self._reader.has_mutable_values:
             raise RuntimeError("A CUDA graph cannot follow an option that is a tensor or a list, except lr.")
-        if self._counter.on_device is None or not workspace.spares:
+        if self._groups.on_device is None or not workspace.spares:
             raise RuntimeError(_RUN_ONCE)
         for index, group in enumerate(groups):
             if isinstance(group["lr"], Tensor) and group["lr"].device != workspace.device:
                 raise RuntimeError(
                     f"The lr of group {index} is a tensor on another device, which a graph cannot read."
                 )
-        if ends := [table.end for table in self._counter.lrs.tables.values() if not table.is_final]:
+        if ends := [table.end for table in self._groups.tables.values() if not table.is_final]:
             warnings.warn(
                 f"This graph has learning rates up to update {min(ends) - 1} only, since the schedule has no end in "
                 "sight. A later replay fails with a device-side assertion: capture it again before then.",
@@ -113,34 +109,34 @@ class Graphs:
         """Capture a step's upload, and from now on watch the optimizer's `groups` for changes."""
         (workspace,) = plan.workspaces
         self.captured.append(_Captured(workspace, record_upload(plan, workspace), settings, lrs))
-        _held.append((self._counter.on_device, lrs, [group["lr"] for group in groups]))
+        _held.append((self._groups.on_device, lrs, [group["lr"] for group in groups]))
         self._state += [dict(values) for values in state.values()]
-        self._counter.groups[:] = groups[:] = [WatchedGroup(group, self._pass_on) for group in groups]
+        groups[:] = self._groups.wrap(lambda group: WatchedGroup(group, self._pass_on))
 
     def record_guard(self) -> None:
         """Capture an assertion that fails if a replay is out of date, since no Python will be there to raise."""
-        assert self._counter.on_device is not None
-        _torch.assert_on_device(self._counter.on_device.updates[DROPPED] == 0, _STALE)
+        assert self._groups.on_device is not None
+        _torch.assert_on_device(self._groups.on_device.updates[DROPPED] == 0, _STALE)
 
     def retire(self, because: str) -> None:
         """Make replays of the captured steps fail from now on."""
-        if self.captured and self._counter.on_device is not None:
+        if self.captured and self._groups.on_device is not None:
             message = f"{because}, so CUDA graphs of this optimizer's step now fail if they are replayed."
             warnings.warn(f"{message} Take a step outside a graph, and capture it again.", stacklevel=2)
-            self._counter.on_device.updates[RETIRED].fill_(1)
+            self._groups.on_device.updates[RETIRED].fill_(1)
         self.captured = []
 
     def _pass_on(self) -> None:
         """Give the captured steps the numbers that the groups now have."""
         if not self.captured:
             return
-        groups, lrs, latest = self._counter.groups, self._counter.lrs, self.captured[-1]
-        settings, device = self._reader.read(groups), latest.workspace.device
+        latest = self.captured[-1]
+        settings, device = self._reader.read(self._groups.members), latest.workspace.device
         same_clip = (settings.max_grad_norm is None) == (latest.settings.max_grad_norm is None)
         same_kernels = settings.kernel_key == latest.settings.kernel_key and same_clip
         if not same_kernels or self._reader.has_mutable_values:
             raise RuntimeError("This change needs other kernels than a CUDA graph has captured.")
-        sources = lrs.sources(lrs.checked(None, device), None)
+        sources = self._groups.sources(self._groups.lrs(device))
         _held.extend(source.tensor for source in sources if source.tensor is not None and source.last)
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # Replays that are under way still read their sources.

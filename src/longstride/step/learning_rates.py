@@ -1,7 +1,7 @@
-"""Each group's learning rate: what its schedule or its `lr` gives, and where a device finds that value."""
+"""A learning rate: what a schedule or a group's `lr` gives, and where a device finds that value."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -9,13 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longstride import _torch
 from longstride._values import as_number
 from longstride.backends import memory
 from longstride.backends.control import FLOAT32, FLOAT64, NUMBER, TABLE, LrSource
-from longstride.rule.contract import Group
 from longstride.rule.maths import scalar_dtype
-from longstride.step.lr_scale import scale_of
 
 Schedule = Callable[[int], float]
 
@@ -106,110 +103,26 @@ class LrTable:
             lrs.append(lr)
         self.is_final, self.end = whole and not self.failed, self.end + len(lrs)
         self._lrs = np.concatenate([self._lrs[:-1], lrs, [math.nan]])
-        self._last = self.end - self.start - self.is_final
+        self.last = self.end - self.start - self.is_final
         self.values = memory.to_device(self._lrs, self._device)
-        self._address = _address(self.values)
+        self.address = _address(self.values)
 
     def at(self, update: int) -> float:
-        return self._lrs.item(min(update - self.start, self._last))
-
-    def source(self, scale: float) -> LrSource:
-        return LrSource(TABLE, scale, self._address, self.start, self._last, self.values)
+        return self._lrs.item(min(update - self.start, self.last))
 
 
-class LearningRates:
-    """Writes the scheduled learning rates into the groups, and notices when something else has written there.
-
-    In the methods, `update` is the count of applied updates, or None while only the device knows it.
-
-    Attributes:
-        schedules: For each group, its schedule or None.
-        tables: By the id of a schedule, its values on the device.
-    """
-
-    def __init__(self, groups: Sequence[Group], schedules: Sequence[Schedule | None]) -> None:
-        self._groups, self.schedules = groups, list(schedules)
-        self.tables: dict[int, LrTable] = {}
-        self._written: dict[int, Any] = {}
-        self._version = 0
-
-    def publish(self, update: int | None, on_device: Any = None, first: int = 0) -> None:
-        """Set the `lr` of the scheduled groups from `first` on: to a number, or to its place in `on_device`."""
-        latest, value = None, math.nan
-        for index, group in enumerate(self._groups[first:], first):
-            if (schedule := self.schedules[index]) is None:
-                continue
-            if update is not None and schedule is not latest:
-                latest, value = schedule, lr_or_nan(schedule, update)
-            lr = on_device[index] if update is None else value * scale_of(group)
-            dict.__setitem__(group, "lr", lr)  # This bypasses `WatchedGroup`.
-            self._written[index] = lr
-
-    def note_version(self, on_device: Tensor) -> None:
-        """Call after each of our own writes to the device's learning rates, so that other writes can be noticed."""
-        self._version = _torch.version(on_device)
-
-    def were_zeroed(self) -> bool:
-        """Whether every learning rate is zero on the host, and no schedule has set it so."""
-        lrs = [group["lr"] for group in self._groups]
-        if any(lr is self._written.get(index) for index, lr in enumerate(lrs)):
-            return False
-        return all((not isinstance(lr, Tensor) or lr.is_cpu) and lr == 0 for lr in lrs)
-
-    def checked(self, update: int | None, device: torch.device | None) -> list[Any]:
-        """Each group's learning rate: a number, or an unscaled tensor on `device`. Raises if any is not valid."""
-        lrs: list[Any] = []
-        latest, value = None, math.nan
-        for index, (group, schedule) in enumerate(zip(self._groups, self.schedules, strict=True)):
-            lr, written = group["lr"], self._written.get(index)
-            if schedule is None:
-                lrs.append(_given_lr(index, lr, device, scale_of(group)))
-                continue
-            if update is None and lr is written:
-                is_ours = _torch.version(group["lr"]) == self._version
-            else:
-                if schedule is not latest:
-                    now = int(group["applied_updates"]) if update is None else update
-                    latest, value = schedule, scheduled_lr(schedule, now)
-                expected = value * scale_of(group)
-                # Equal values pass, because wrappers copy the groups back and forth.
-                is_ours = lr is written or (isinstance(lr, Real) and lr in (expected, written))
-                lr = _given_lr(index, expected, None) if is_ours else lr
-            if not is_ours:
-                raise RuntimeError(
-                    f"Group {index} follows a schedule, but something else has set its lr to {lr!r}. "
-                    "Either give the optimizer a plain number and drive it with ls.Scheduler, or remove the other "
-                    "scheduler."
-                )
-            lrs.append(lr)
-        return lrs
-
-    def cover(self, update: int, device: torch.device) -> None:
-        """Have every schedule's values on `device`, from `update` to well past it."""
-        for schedule in self.schedules:
-            if schedule is not None:
-                if (table := self.tables.get(id(schedule))) is None:
-                    table = self.tables[id(schedule)] = LrTable(schedule, update, device)
-                table.cover(update)
-
-    def sources(self, lrs: Sequence[Any], update: int | None) -> list[LrSource]:
-        """Where the device is to find the learning rates that `checked` gave."""
-        sources = []
-        for group, schedule, lr in zip(self._groups, self.schedules, lrs, strict=True):
-            table = self.tables.get(id(schedule))
-            # A user's function may now give another value than it gave for the table. The host's value wins.
-            if table is not None and (update is None or table.at(update) * scale_of(group) == lr):
-                sources.append(table.source(scale_of(group)))
-            elif isinstance(lr, Tensor):
-                lr = lr if lr.dtype == torch.float32 else lr.to(scalar_dtype(lr.device))
-                kind = FLOAT32 if lr.dtype == torch.float32 else FLOAT64
-                sources.append(LrSource(kind, scale_of(group), _address(lr), tensor=lr))
-            else:
-                sources.append(LrSource(NUMBER, lr))
-        return sources
+def source_of(lr: float | Tensor, scale: float, table: LrTable | None, update: int | None) -> LrSource:
+    """Where a device finds a group's learning rate. `update` is None while only the device knows it."""
+    # A user's function may now give another value than it gave for the table. The host's value wins.
+    if table is not None and (update is None or table.at(update) * scale == lr):
+        return LrSource(TABLE, scale, table.address, table.start, table.last, table.values)
+    if not isinstance(lr, Tensor):
+        return LrSource(NUMBER, lr)
+    lr = lr if lr.dtype == torch.float32 else lr.to(scalar_dtype(lr.device))
+    return LrSource(FLOAT32 if lr.dtype == torch.float32 else FLOAT64, scale, _address(lr), tensor=lr)
 
 
-def _given_lr(index: int, given: Any, device: torch.device | None, scale: float = 1.0) -> float | Tensor:
+def given_lr(index: int, given: Any, device: torch.device | None, scale: float = 1.0) -> float | Tensor:
     if isinstance(given, Tensor) and given.device == device and given.numel() == 1:
         return given
     lr = given if type(given) is float else as_number(given)

@@ -1,8 +1,9 @@
-"""How to run rules over a flat list of tensors, and over later lists with the same layouts."""
+"""How to run formulas over a flat list of tensors, and over later lists with the same layouts."""
 
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,14 @@ from longstride.backends import memory
 from longstride.backends.control import SKIP, Control, Counts, LrSource, Signals
 from longstride.backends.portable import PortableBucket
 from longstride.backends.protocol import Bucket, Entry
-from longstride.backends.selection import BackendSelector
 from longstride.rule.maths import scalar_dtype
-from longstride.rule.matrices import DIRECTION, SECOND_MOMENT
+from longstride.rule.matrices import DIRECTION
+from longstride.rule.trace import REDUCTIONS
 from longstride.step import shards, sorting
 from longstride.step.bind import Binding
 from longstride.step.matrices import arrange
-from longstride.step.settings import Settings
+from longstride.step.matrices.replays import Replays
+from longstride.step.settings import Settings, Setup
 from longstride.step.workspace import Workspace
 
 Deferred = list[Callable[[], None]]
@@ -31,11 +33,10 @@ class StepPlan:
     Between `release` and `bind`, a plan holds no reference to the caller's tensors.
 
     Args:
-        settings: The plan keeps only the rules and the switches. The numbers come with each step.
+        settings: The plan keeps only the programs. The numbers come with each step.
         entries: Which of the `tensors` belong together.
         weight_count: How many parameters there are, including those that have no entry.
         earlier: The last plan, which knows the entries that have no gradient now.
-        replicas: The process group that shares the work of orthogonalising, if any.
 
     Attributes:
         workspaces: One for each device. The first workspace makes the control vector for all.
@@ -47,9 +48,8 @@ class StepPlan:
         entries: Sequence[Entry],
         tensors: list[Any],
         weight_count: int,
-        selector: BackendSelector,
+        setup: Setup,
         earlier: "StepPlan | None" = None,
-        replicas: Any = None,
     ) -> None:
         present = [entry for entry in entries if not entry.lacks_grad(tensors)]
         for entry in present:
@@ -59,24 +59,23 @@ class StepPlan:
         self._binding: Binding = binding
         self._traits: dict[int, sorting.EntryTraits] = dict(earlier._traits) if earlier else {}
         for entry in present:
-            weight, options = tensors[entry.leading], settings.matrices.get(entry.group)
-            self._traits[entry.position] = sorting.traits_of(entry, weight, binding, options, selector)
+            weight, stage = tensors[entry.leading], settings.formulas[entry.group].matrices
+            self._traits[entry.position] = sorting.traits_of(entry, weight, binding, stage, setup.selector)
         matrices = []
         for entry in entries:
             if (matrix := self._traits[entry.position].matrix) is not None:
                 matrices.append(matrix._replace(entry=entry))  # It may still have an earlier plan's slots.
-        self._rounds = arrange.into_rounds(matrices, replicas)
+        self._rounds = arrange.into_rounds(matrices, setup.replicas)
+        self._replays = Replays(self._rounds if setup.replays else [], setup.selector.warn_once)
         widened, traits = self._with_directions(entries, len(tensors))
-        shardings = sorting.into_buckets(widened, traits, settings, selector)
+        shardings = sorting.into_buckets(widened, traits, settings, setup.selector)
         self._by_round: dict[int | None, list[Bucket]] = {None: []}
         for bucket in shardings:
             self._by_round.setdefault(traits[bucket.entries[0].position].round, []).append(bucket)
         self.entries, self.buckets = entries, list(shardings)
         self._meshes = shards.mesh_sums(shardings, weight_count)
         self._unsharded = [bucket for bucket, sharding in shardings.items() if sharding is None]
-        self._sharded_sums = [
-            each for each, sharding in shardings.items() if sharding and each.spec.sum_count
-        ]
+        self._reduced = [each for each, sharding in shardings.items() if sharding and each.passes.total_count]
         self._copied_grads = [entry for entry in entries if self._traits[entry.position].copies_gradient]
         self._order: Tensor | None = None
 
@@ -88,7 +87,7 @@ class StepPlan:
         self.workspaces.sort(key=lambda each: (type(each.control) is Control, each.is_host))
         portable = [isinstance(bucket, PortableBucket) for bucket in self.buckets]
         binding.needs_tensors |= any(portable) or bool(self._copied_grads)
-        binding.needs_tensors |= any(SECOND_MOMENT in entry.slots for entry in entries)
+        binding.needs_tensors |= any(entry.vector for entry in entries)
         if not all(portable):
             binding.compile()
         self._hand_out()
@@ -106,8 +105,9 @@ class StepPlan:
 
     def buffers(self) -> list[Tensor]:
         """The device memory that a step of this plan uses, and that is kept for the next."""
-        controls = [workspace.control for workspace in self.workspaces]
-        held = [value for owner in (*self.buckets, *controls) for value in vars(owner).values()]
+        owners: list[Any] = [*self.buckets, *(workspace.control for workspace in self.workspaces)]
+        owners += [each.per_tensor for each in self.buckets if isinstance(each, PortableBucket)]
+        held = [value for owner in owners for value in vars(owner).values()]
         held += [tensor for each in self.workspaces for tensor in (each.on_device, each.buffers.control)]
         held += [rows for mesh in self._meshes for rows in mesh.rows.values()]
         held += [scratch for each in self._rounds for scratch in each.scratch]
@@ -127,7 +127,7 @@ class StepPlan:
         """Each entry's squared gradient norm. It all-reduces shards, and the next call may overwrite the result."""
         sums = {bucket: bucket.grad_squares(per_entry=True) for bucket in self.buckets}
         for mesh in self._meshes:
-            mesh.all_reduce_sums({bucket: vector[:, None] for bucket, vector in sums.items()})
+            mesh.all_reduce_totals({bucket: vector[:, None] for bucket, vector in sums.items()}, "sum")
         first, *others = sums.values()
         if not others:
             return first
@@ -144,23 +144,34 @@ class StepPlan:
             workspace.control.follow(first.buffers.control)
 
     def run(self, *, may_skip: bool, defer: bool = False) -> Deferred:
-        """The three stages. With `defer`, the work that `torch.compile` can trace is returned instead of done."""
+        """All the passes. With `defer`, the work that `torch.compile` can trace is returned instead of done."""
         deferred: Deferred = []
-        for index in range(len(self._rounds)):
-            self._run_round(index, may_skip)
+        self._replays.begin_step()
+        for index, each in enumerate(self._rounds):
+            buckets = self._by_round[index]
+            for bucket in buckets:
+                bucket.run(0, may_skip=may_skip)
+            each.run(
+                self._replays.work_of(each),
+                self._binding.local,
+                buckets[0].buffers.control[SKIP] if may_skip else None,
+            )
+            for bucket in buckets:
+                bucket.run(1, may_skip=may_skip)
+        waiting = []
         for bucket in self._by_round[None]:
-            if bucket in self._sharded_sums:
-                bucket.before(may_skip=may_skip)
+            if bucket in self._reduced:
+                waiting.append(bucket)
             elif defer and isinstance(bucket, PortableBucket):
                 # A copy, because the bucket itself lets go of its tensors before this is called.
-                deferred.append(partial(copy(bucket).step, may_skip=may_skip))
+                deferred.append(partial(copy(bucket).run, may_skip=may_skip))
             else:
-                bucket.step(may_skip=may_skip)
-        for mesh in self._meshes:
-            mesh.all_reduce_sums({bucket: bucket.sums for bucket in self._sharded_sums})
-        for bucket in self._sharded_sums:
-            if bucket in self._by_round[None]:
-                bucket.after(may_skip=may_skip)
+                bucket.run(may_skip=may_skip)
+        for index in range(max((len(bucket.passes.each) for bucket in self._reduced), default=0)):
+            for bucket in (each for each in waiting if index < len(each.passes.each)):
+                bucket.run(index, may_skip=may_skip)
+            for mesh, op in product(self._meshes, REDUCTIONS):
+                mesh.all_reduce_totals({bucket: bucket.reduced_in(index, op) for bucket in self._reduced}, op)
         return deferred
 
     def any_gradient_on_any_rank(self) -> bool:
@@ -170,18 +181,6 @@ class StepPlan:
         for mesh in self._meshes:
             found = bool(mesh.all_reduce(mesh.zeros(1) + found))
         return found
-
-    def _run_round(self, index: int, may_skip: bool) -> None:
-        buckets = self._by_round[index]
-        device = buckets[0].device
-        for bucket in buckets:
-            bucket.before(may_skip=may_skip)
-        vector = next(each.buffers.control for each in self.workspaces if each.device == device)
-        # A caller's autocast would change the dtype of the products.
-        with torch.autocast(device.type, enabled=False):
-            self._rounds[index].orthogonalise(self._binding.local, vector[SKIP] != 0 if may_skip else None)
-        for bucket in buckets:
-            bucket.after(may_skip=may_skip)
 
     def _with_directions(
         self, entries: Sequence[Entry], first_slot: int

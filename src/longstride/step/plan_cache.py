@@ -6,16 +6,15 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from longstride.backends import memory
 from longstride.backends.protocol import Entry
 from longstride.backends.selection import BackendSelector
-from longstride.rule.contract import Coefficients, Rule
+from longstride.rule.contract import Options, Rule
 from longstride.step import graphs
 from longstride.step.plan import StepPlan
-from longstride.step.settings import Settings, switches
+from longstride.step.settings import Setup, settings_of
 
 _PLANS_KEPT = 8
 _recent = threading.local()
@@ -29,28 +28,31 @@ class _CachedPlan(NamedTuple):
 
     def serves(self, tensors: list[Tensor]) -> bool:
         """Calls on two streams may run at once, so each stream needs its own plan. A capture cannot build a plan."""
-        is_capturing = any(graphs.is_capturing(workspace.device) for workspace in self.plan.workspaces)
+        is_capturing = any(memory.is_capturing(workspace.device) for workspace in self.plan.workspaces)
         return (is_capturing or _streams(self.plan) == self.streams) and self.plan.bind(tensors)
 
 
 @contextmanager
 def planned(
     rule: Rule,
-    coefficients: Coefficients,
+    options: Options,
     by_name: Mapping[str, Sequence[Tensor]],
     backend: str,
     *,
     group_each: bool = False,
 ) -> Iterator[StepPlan]:
-    """A plan that is bound to the tensors, with the coefficients on its devices.
+    """A plan that is bound to the tensors, with the coefficients of a group with these `options` on its devices.
 
     With `group_each`, every entry is a group of its own, so that it can have its own learning rate.
     """
     tensors = [tensor for some in by_name.values() for tensor in some]
     count = len(tensors) // len(by_name)
     groups = count if group_each else 1
-    table = np.array([list(coefficients.values())], dtype=np.float64).repeat(groups, axis=0)
-    key = (rule, backend, count, list(by_name), switches(coefficients))
+    settings = settings_of([rule], [rule.defaults() | dict(options)])
+    settings = settings._replace(
+        formulas=[*settings.formulas] * groups, table=settings.table.repeat(groups, axis=0)
+    )
+    key = (settings.kernel_key, backend, count, list(by_name))
     plans: list[_CachedPlan] = vars(_recent).setdefault("plans", [])
     kept = next((each for each in plans if each.key == key and each.serves(tensors)), None)
     if kept is None:
@@ -59,14 +61,13 @@ def planned(
         for index in range(count):
             slots = {name: place * count + index for place, name in enumerate(by_name)}
             entries.append(Entry(f"tensor {index}", index, index if group_each else 0, slots))
-        settings = Settings([rule] * groups, [coefficients] * groups, [], None, table, key)
-        plan = StepPlan(settings, entries, tensors, count, _selector(backend))
+        plan = StepPlan(settings, entries, tensors, count, Setup(_selector(backend)))
         kept = _CachedPlan(key, plan, _streams(plan))
     plans[:] = [kept, *(other for other in plans if other is not kept)][:_PLANS_KEPT]
     try:
         for workspace in kept.plan.workspaces:
-            workspace.write_coefficients(table)
-            if graphs.is_capturing(workspace.device):
+            workspace.write_coefficients(settings.table)
+            if memory.is_capturing(workspace.device):
                 graphs.record_upload(kept.plan, workspace)
             else:
                 workspace.send()

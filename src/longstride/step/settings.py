@@ -1,42 +1,67 @@
 """Turns the options in an optimizer's groups, which anyone may change at any time, into a step's numbers."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from longstride.rule.contract import Coefficients, Group, Rule
-from longstride.rule.matrices import MatrixOptions
+from longstride.backends.selection import BackendSelector
+from longstride.rule.contract import Formula, Group, Rule
 from longstride.rule.options import STATE_DTYPE
-from longstride.rule.stages import gradient_coefficients
+
+
+class Setup(NamedTuple):
+    """How an optimizer's steps are run. No group can change this.
+
+    Attributes:
+        replicas: The process group whose ranks share the stage for matrices, if any.
+        replays: Whether that stage is replayed from a CUDA graph.
+    """
+
+    selector: BackendSelector
+    replicas: Any = None
+    replays: bool = True
 
 
 class Settings(NamedTuple):
     """All the groups' options, as a step needs them.
 
     Attributes:
-        rules, coefficients, state_dtypes: Each group's.
-        states: For each group, the names and initial values of its tensors' state.
-        max_grad_norm: The global clip.
-        table: The coefficients as rows of numbers, padded to one length.
+        rules, formulas, state_dtypes: Each group's.
+        table: The formulas' coefficients as rows of numbers, padded to one length.
         kernel_key: All that a plan depends on, which is everything here but the numbers.
-        matrices: By the index of each group that orthogonalises, its options for that.
     """
 
-    rules: list[Rule]
-    coefficients: list[Coefficients]
-    states: list[dict[str, float]]
+    rules: Sequence[Rule]
+    formulas: Sequence[Formula]
+    state_dtypes: Sequence[str]
     max_grad_norm: float | None
     table: np.ndarray
     kernel_key: Any
-    matrices: Mapping[int, MatrixOptions] = {}
-    state_dtypes: Sequence[Any] = ()
 
 
-def switches(coefficients: Coefficients) -> list[bool]:
-    return [value for value in coefficients.values() if isinstance(value, bool)]
+def settings_of(rules: Sequence[Rule], groups: Sequence[Group]) -> Settings:
+    """Raises if the options are not valid."""
+    checked = [rule.checked(group) for rule, group in zip(rules, groups, strict=True)]
+    limits = [options["max_grad_norm"] for options in checked]
+    if len(set(limits)) > 1:
+        raise ValueError(f"max_grad_norm belongs to the whole optimizer, but the groups have {limits}.")
+    if any(
+        options["clip_grad_value"] for options in checked
+    ):  # If all groups clamp, they share their kernels.
+        checked = [
+            options | {"clip_grad_value": options["clip_grad_value"] or math.inf} for options in checked
+        ]
+    formulas = list(map(Rule.formula, rules, checked))
+    table = np.zeros((len(groups), max(len(formula.coefficients) for formula in formulas)))
+    for row, formula in zip(table, formulas, strict=True):
+        row[: len(formula.coefficients)] = formula.coefficients
+    dtypes = [options[STATE_DTYPE] for options in checked]
+    key = (rules, [(formula.program, formula.matrices) for formula in formulas], dtypes)
+    return Settings(rules, formulas, dtypes, limits[0], table, key)
 
 
 class SettingsReader:
@@ -61,25 +86,9 @@ class SettingsReader:
         # An option has been removed, or an array has taken the place of a pair of numbers.
         except (KeyError, ValueError, RuntimeError):
             pass
-        self._settings: Settings = _converted(rules, groups)
+        self._settings: Settings = settings_of(rules, groups)
         self._seen = None if _is_mutable(tuple(values)) else values
         return self._settings
-
-
-def _converted(rules: list[Rule], groups: Sequence[Group]) -> Settings:
-    pairs = [(rule, rule.checked(group)) for rule, group in zip(rules, groups, strict=True)]
-    limits = [options["max_grad_norm"] for _, options in pairs]
-    if len(set(limits)) > 1:
-        raise ValueError(f"max_grad_norm belongs to the whole optimizer, but the groups have {limits}.")
-    coefficients = [gradient_coefficients(options) | rule.coefficients(options) for rule, options in pairs]
-    states = [rule.state(options) for rule, options in pairs]
-    table = np.zeros((len(groups), max(map(len, coefficients))))
-    for row, numbers in zip(table, coefficients, strict=True):
-        row[: len(numbers)] = list(numbers.values())
-    matrices = {index: rule.matrices(options) for index, (rule, options) in enumerate(pairs) if rule.matrices}
-    dtypes = [options[STATE_DTYPE] for _, options in pairs]
-    key = (rules, list(map(switches, coefficients)), list(map(list, states)), matrices, dtypes)
-    return Settings(rules, coefficients, states, limits[0], table, key, matrices, dtypes)
 
 
 def _is_mutable(value: Any) -> bool:

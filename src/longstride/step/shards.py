@@ -1,4 +1,4 @@
-"""Sharded tensors: this rank's part of a tensor, and sums over all the ranks' parts."""
+"""Sharded tensors: this rank's part of a tensor, and reductions over all the ranks' parts."""
 
 import sys
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from longstride import _torch
 from longstride.backends import memory
 from longstride.backends.protocol import Bucket
 from longstride.rule.maths import scalar_dtype
+from longstride.rule.trace import REDUCTIONS
 
 
 class Sharding(NamedTuple):
@@ -44,7 +45,7 @@ def sharding_of(tensor: Any) -> Sharding | None:
 
 
 class MeshSum:
-    """Adds up the local sums of the buckets on one mesh, with one all-reduce for all of them.
+    """Combines the local totals of the buckets on one mesh, with one all-reduce for all of them.
 
     Attributes:
         rows: For each bucket, its entries' positions. Sums are sent by position, because two ranks may choose
@@ -78,24 +79,34 @@ class MeshSum:
                 total += bucket.grad_squares(per_entry=False).sum().to(total)
         return self.all_reduce(total)
 
-    def all_reduce_sums(self, sums: Mapping[Bucket, Tensor]) -> None:
-        """Replace the local sums of this mesh's buckets, in place, by the sums of the whole tensors."""
-        if not (own := {bucket: sums[bucket] for bucket in self.rows if bucket in sums}):
+    def all_reduce_totals(self, totals: Mapping[Bucket, Tensor], op: str) -> None:
+        """Replace the local sums or maxima of this mesh's buckets, in place, by those of the whole tensors."""
+        if not (
+            own := {
+                bucket: totals[bucket] for bucket in self.rows if bucket in totals and totals[bucket].size(1)
+            }
+        ):
             return
-        joined = self.zeros(self._weight_count, max(each.size(1) for each in own.values()))
+        joined = self.zeros(self._weight_count, max(each.size(1) for each in own.values())).fill_(
+            REDUCTIONS[op]
+        )
         for bucket in own.keys() & self._counted:
             joined[self.rows[bucket], : own[bucket].size(1)] = own[bucket].to(joined)
-        self.all_reduce(joined)
+        if op == "sum":
+            self.all_reduce(joined)
+        else:  # A collective's maximum may pass over a NaN, so a flag goes with each value.
+            joined, has_nan = self.all_reduce(torch.stack([joined, joined.isnan().to(joined)]), op)
+            joined.masked_fill_(has_nan > 0, torch.nan)
         for bucket, each in own.items():
             each.copy_(joined[self.rows[bucket], : each.size(1)])
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=scalar_dtype(self._device), device=self._device)
 
-    def all_reduce(self, sums: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor, op: str = "sum") -> Tensor:
         for group in self._groups:
-            dist.all_reduce(sums, group=group)
-        return sums
+            dist.all_reduce(values, getattr(dist.ReduceOp, op.upper()), group)
+        return values
 
 
 def mesh_sums(shardings: Mapping[Bucket, Sharding | None], weight_count: int) -> list[MeshSum]:

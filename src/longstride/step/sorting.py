@@ -11,9 +11,8 @@ from longstride.backends.portable import PortableBucket
 from longstride.backends.protocol import STEP, Bucket, Entry
 from longstride.backends.selection import BackendSelector
 from longstride.rule import codecs, quantisation
-from longstride.rule.contract import Coefficients
-from longstride.rule.matrices import MatrixOptions
-from longstride.rule.stages import KernelSpec
+from longstride.rule.matrices import MatrixStage
+from longstride.rule.passes import KernelSpec
 from longstride.step.bind import Binding
 from longstride.step.matrices.arrange import matrix_of
 from longstride.step.matrices.stacks import Matrix
@@ -28,7 +27,7 @@ class EntryTraits(NamedTuple):
 
     Attributes:
         copies_gradient: Whether a kernel can read the gradient only from a copy that is laid out like the weight.
-        matrix, round: For a weight that is orthogonalised, what decides its round, and the index of that round.
+        matrix, round: For a weight that has a stage for matrices, what decides its round, and the index of that round.
     """
 
     backend: type[Bucket]
@@ -42,9 +41,9 @@ class EntryTraits(NamedTuple):
 
 
 def traits_of(
-    entry: Entry, weight: Tensor, binding: Binding, options: MatrixOptions | None, selector: BackendSelector
+    entry: Entry, weight: Tensor, binding: Binding, stage: MatrixStage | None, selector: BackendSelector
 ) -> EntryTraits:
-    """Raises if the entry cannot be served. A weight that is orthogonalised has `options`."""
+    """Raises if the entry cannot be served."""
     tensors, first = entry.named_tensors(binding.local), binding.local[entry.leading]
     dtypes = tuple((name, tensor.dtype) for name, tensor in tensors.items())
     for name, tensor in tensors.items():
@@ -66,8 +65,8 @@ def traits_of(
             "has to copy it first.",
         )
     sharding, matrix = sharding_of(weight), None
-    if options is not None:
-        matrix = matrix_of(entry, weight, options, selector.matrix_kernels(backend, first.device))
+    if stage is not None:
+        matrix = matrix_of(entry, weight, stage, selector.matrix_kernels(backend, first.device))
     return EntryTraits(backend, first.device, dtypes, sharding, first.numel(), copies_gradient, matrix)
 
 
@@ -77,15 +76,13 @@ def into_buckets(
     """The buckets, each with the sharding of its entries. `traits` is keyed by position."""
     alike: dict[tuple[Any, ...], list[Entry]] = {}
     for entry in entries:
-        its = traits[entry.position]
-        kernel = (settings.rules[entry.group], STEP in entry.slots, its.backend, its.dtypes)
-        key = (*kernel, its.device, its.sharding, its.round)
-        alike.setdefault(key, []).append(entry)
+        its, program = traits[entry.position], settings.formulas[entry.group].program
+        spec = KernelSpec(program, its.dtypes, STEP in entry.slots, entry.quantised, entry.scalars)
+        alike.setdefault((spec, its.backend, its.device, its.sharding, its.round), []).append(entry)
     buckets = {}
-    for (rule, counted, backend, dtypes, device, sharding, _), members in alike.items():
-        groups = [settings.coefficients[group] for group in sorted({entry.group for entry in members})]
-        spec = KernelSpec(rule, dtypes, counted, _known_coefficients(groups), members[0].quantised)
-        backend = selector.trusted(backend, members[0].label, spec, list(groups[0].values()), device)
+    for (spec, backend, device, sharding, _), members in alike.items():
+        coefficients = settings.formulas[members[0].group].coefficients
+        backend = selector.trusted(backend, members[0].label, spec, coefficients, device)
         sizes = [traits[entry.position].size for entry in members]
         buckets[backend(spec, members, sizes, device)] = sharding
     return buckets
@@ -115,12 +112,3 @@ def _refuse_unusable(label: str, name: str, tensor: Tensor, shape: torch.Size, d
             raise ValueError(f"The storage under the {name} of {label} has been freed or shrunk.")
         if name != "grad" and memory.is_expanded(tensor):
             raise ValueError(f"The {name} of {label} is an expanded view, which cannot be written: clone it.")
-
-
-def _known_coefficients(groups: Sequence[Coefficients]) -> tuple[tuple[str, type | bool], ...]:
-    def known(name: str, value: float | bool) -> type | bool:
-        if not isinstance(value, bool):
-            return float
-        return value if all(group[name] == value for group in groups) else bool
-
-    return tuple((name, known(name, value)) for name, value in groups[0].items())

@@ -11,6 +11,7 @@ from longstride.backends import memory
 from longstride.backends.protocol import STEP
 from longstride.rule import codecs
 from longstride.rule.codecs import PRECISION_TENSORS
+from longstride.rule.contract import Formula, Rule
 from longstride.rule.quantisation import CODES, SCALES
 from longstride.step import quantised_state, shards
 from longstride.step.quantised_state import ORDER
@@ -23,49 +24,65 @@ _SAVED_REMAINDER = torch.int32
 class StateForm:
     """The form in which the kernels need one parameter's state. No method changes the state that it is given.
 
-    Args:
-        squares: The names of the state that is never negative.
-
     Attributes:
-        storage: The name of the dtype in which the rule's state is kept.
+        storage: The name of the dtype in which the state is kept, unless the rule wants it exact.
         reason: Any reason to warn that this dtype is not `state_dtype`.
+        vector: The name of the state of the formula's stage for matrices, if any.
     """
 
-    def __init__(self, param: Tensor, label: str, state_dtype: str, squares: Collection[str]) -> None:
-        self.param, self.label, self._squares, self._local = param, label, squares, shards.local(param)
+    def __init__(self, param: Tensor, label: str, state_dtype: str, rule: Rule, formula: Formula) -> None:
+        self.param, self.label, self._rule, self._local = param, label, rule, shards.local(param)
         self.storage, self.reason = quantised_state.storage_of(param, state_dtype)
+        self._needed, self.is_counted = formula.state, bool(formula.state) or formula.program.uses("step")
+        self.vector = formula.matrices.vector if formula.matrices else None
+        self._plain_shapes: dict[Any, tuple[int, ...]] = dict.fromkeys(rule.scalars, ())
+        if formula.matrices:  # This also refuses options that do not fit the shape.
+            self._plain_shapes[self.vector] = (formula.matrices.layout(param.shape, label).vector_length,)
 
-    def ready_for_step(self, current: Mapping[str, Any], needed: Mapping[str, float]) -> dict[str, Any]:
-        """The state with which the parameter can take a step. `needed` has the rule's names and initial values.
+    def ready_for_step(self, current: Mapping[str, Any]) -> dict[str, Any]:
+        """The state with which the parameter can take a step.
 
         The `current` state may predate a change of the device, the dtype or the memory format.
         """
+        needed = self._needed | ({self.vector: 0.0} if self.vector else {})
         unset = {name for name in (STEP, *needed) if current.get(name) is None}
         state = {name: value for name, value in current.items() if name not in (*unset, *PRECISION_TENSORS)}
-        if needed:
+        if self.is_counted:
             # torch's SGD keeps no count: it has stepped if it has a buffer, and starts afresh if that is removed.
-            has_stepped = any(name in state or name + CODES in state for name in needed)
+            has_stepped = any(name in state or name + CODES in state for name in self._needed or [STEP])
             state[STEP] = self.step_count(state.get(STEP, 1.0) if has_stepped else 0.0)
         # Codes that the options no longer call for are converted too, since all of a weight's codes share one order.
         names = dict.fromkeys([*needed, *names_in_codes(state)])
         values: dict[str, Any] = {}
         for name in names:
-            if name in state or name + CODES in state:
-                values |= self.in_storage(name, state)
-            elif self.storage == "int8":
-                values |= quantised_state.filled(self.param, name, needed[name], name in self._squares)
-            else:
-                initial = needed[name] * (1 + 1j) if self.param.is_complex() else needed[name]
-                values[name] = torch.full_like(self.param, initial, dtype=self._float_dtype())
+            is_there = name in state or name + CODES in state
+            values |= self.in_storage(name, state) if is_there else self._initial(name, needed[name])
         replaced = {ORDER, *with_codes_and_scales(names)} - values.keys()
         state = {name: value for name, value in state.items() if name not in replaced} | values
         if extra := codecs.precision_tensor_of(self.param):
             state[extra] = self._precision_tensor(extra, current)
         return state
 
+    def _initial(self, name: str, value: Any) -> dict[str, Any]:
+        param, dtype = self.param, self._float_dtype(name)
+        if name in self._plain_shapes:
+            return {name: self._local.new_full(self._plain_shapes[name], value, dtype=dtype.to_real())}
+        if value == "weight":
+            return {name: self.like_param(name, param, dtype, copy=True)}
+        if self._storage_of(name) == "int8":
+            return quantised_state.filled(param, name, value, name in self._rule.squares)
+        return {name: torch.full_like(param, value * (1 + 1j) if param.is_complex() else value, dtype=dtype)}
+
     def in_storage(self, name: str, state: Mapping[str, Any], *, copy: bool = False) -> dict[str, Any]:
         """The entries that hold the value `name` in the dtype `storage`. Entries of `state` that fit are reused."""
-        param, in_8_bits = self.param, self.storage == "int8"
+        param, in_8_bits, dtype = self.param, self._storage_of(name) == "int8", self._float_dtype(name)
+        if (shape := self._plain_shapes.get(name)) is not None:
+            if type(value := state[name]) is not Tensor or value.shape != shape:
+                found = f"has shape {tuple(value.shape)}" if type(value) is Tensor else "is no plain tensor"
+                raise ValueError(
+                    f"The state {name!r} of {self.label} {found}, but its group calls for {shape}."
+                )
+            return {name: value.to(self._local.device, dtype.to_real(), copy=copy).contiguous()}
         # A state can hold both a float and an 8-bit copy: distributed checkpointing adds what it loads to the live
         # entries, and a wrapper may assign a float. The copy that differs from `storage` was written last, so use it.
         has_codes = name + CODES in state and (name not in state or not in_8_bits)
@@ -80,8 +97,8 @@ class StateForm:
         value = quantised_state.decoded(param, self.label, name, state) if has_codes else state[name]
         if in_8_bits:
             value = self.like_param(name, value, torch.float32)
-            return quantised_state.encoded(param, name, value, name in self._squares)
-        return {name: self.like_param(name, value, self._float_dtype(), copy=copy and not has_codes)}
+            return quantised_state.encoded(param, name, value, name in self._rule.squares)
+        return {name: self.like_param(name, value, dtype, copy=copy and not has_codes)}
 
     def step_count(self, count: Any) -> Tensor:
         """A step count as torch stores it, on the parameter's device."""
@@ -96,18 +113,6 @@ class StateForm:
             )
         fits = type(count) is Tensor and (count.ndim, count.dtype, count.device) == (0, torch.float32, device)
         return count if fits else shards.local(count).detach().reshape(()).to(device, torch.float32)
-
-    def second_moment(self, kept: Any, length: int | None) -> Tensor:
-        """NorMuon's state, whole and on the parameter's device. `kept` is the present value, if there is any."""
-        dtype, device = codecs.compute_dtype(self.param.dtype), self._local.device
-        if kept is None:
-            return torch.zeros(length or 0, dtype=dtype, device=device)
-        if type(kept) is not Tensor or kept.ndim != 1 or length not in (None, len(kept)):
-            raise ValueError(
-                f"The second moment of {self.label} has shape {tuple(getattr(kept, 'shape', ()))}, but its group's "
-                f"options call for a plain vector{'' if length is None else f' of {length}'}."
-            )
-        return kept.to(device, dtype).contiguous()
 
     def like_param(self, name: str, value: Any, dtype: torch.dtype, *, copy: bool = False) -> Tensor:
         """`value` with the given dtype and with the parameter's device, memory format and sharding."""
@@ -146,8 +151,13 @@ class StateForm:
         # now would go stale if the weights were loaded or broadcast before that step.
         return torch.zeros_like(param, dtype=dtype)
 
-    def _float_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.storage == "bfloat16" else codecs.compute_dtype(self.param.dtype)
+    def _storage_of(self, name: str) -> str:
+        return "float32" if name in self._rule.exact or name in self._plain_shapes else self.storage
+
+    def _float_dtype(self, name: str) -> torch.dtype:
+        return (
+            torch.bfloat16 if self._storage_of(name) == "bfloat16" else codecs.compute_dtype(self.param.dtype)
+        )
 
 
 def for_saving(state: dict[str, Any]) -> dict[str, Any]:

@@ -1,27 +1,18 @@
 """One step, after the closure: gather, check, and only then change."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from longstride.backends import control, memory
 from longstride.backends.control import Signals
-from longstride.backends.selection import BackendSelector
 from longstride.rule.contract import Group, Rule
 from longstride.step import graphs
-from longstride.step.counts import UpdateCounter
 from longstride.step.gather import StepTensors
+from longstride.step.groups import Groups
 from longstride.step.plan import Deferred, StepPlan
-from longstride.step.settings import Settings, SettingsReader
-
-
-class LastStep(NamedTuple):
-    """What `stats()` needs of the last step that ran."""
-
-    tensors: StepTensors
-    has_gradient: list[bool]
-    settings: Settings
+from longstride.step.settings import Settings, SettingsReader, Setup
 
 
 class Stepper:
@@ -29,43 +20,48 @@ class Stepper:
 
     Attributes:
         clipped_by: If the last step had a `max_grad_norm`, the control vector that holds the norm it saw.
-        replicas: The process group whose ranks share the work of orthogonalising, if any.
+        last: The tensors of the last step that ran, and which of them had gradients, for `stats()`.
     """
 
-    def __init__(self, rule: Rule, backend: str, counter: UpdateCounter) -> None:
-        self.reader, self.selector, self.counter = SettingsReader(rule), BackendSelector(backend), counter
-        self._graphs = graphs.Graphs(self.reader, self.counter)
+    def __init__(self, rule: Rule, setup: Setup, groups: Groups) -> None:
+        self.reader, self.setup, self.groups = SettingsReader(rule), setup, groups
+        self._graphs = graphs.Graphs(self.reader, groups)
         self._streams: list[Any] = []
-        self.replicas: Any = None
         self.forget()
 
     def forget(self) -> None:
         """Let go of the parameters and their state."""
         self._tensors: StepTensors | None = None
-        self.last: LastStep | None = None
+        self.last: tuple[StepTensors, list[bool]] | None = None
         self.clipped_by: Tensor | None = None
 
     def leave_device(self, because: str) -> None:
         """Call before changing the groups or their counts, which the device's counts and graphs cannot follow."""
         self._graphs.retire(because)
-        self.counter.leave_device()
+        self.groups.leave_device()
 
     def step(
-        self, groups: list[Group], state: dict[Tensor, Any], signals: Signals, *, defer: bool
+        self,
+        groups: list[Group],
+        state: dict[Tensor, Any],
+        settings: Settings,
+        signals: Signals,
+        *,
+        defer: bool,
     ) -> Deferred:
         """With `defer`, the arithmetic that `torch.compile` can trace is returned instead of done."""
-        settings, tensors = self.reader.read(groups), self._tensors
+        tensors = self._tensors
         if tensors is None or not tensors.gather(groups, state, settings):
             graphs.refuse_new_plan(param for group in groups for param in group["params"])
-            tensors = StepTensors(groups, state, settings, self.selector, tensors, self.replicas)
+            tensors = StepTensors(groups, state, settings, self.setup, tensors)
         plan = tensors.plan
         try:
-            if not state and self.counter.lrs.were_zeroed() and not plan.any_gradient_on_any_rank():
+            if not state and self.groups.were_zeroed() and not plan.any_gradient_on_any_rank():
                 # This is distributed checkpointing's dummy step, whose only purpose is to make the state.
                 self._keep(tensors, state)
                 return []
             first = plan.workspaces[0]
-            if because := self.counter.why_outdated(None if first.is_host else first.device):
+            if because := self.groups.why_outdated(None if first.is_host else first.device):
                 self.leave_device(because)
             if first.is_host:
                 is_applied = self._begin_on_host(plan, settings, signals)
@@ -75,10 +71,10 @@ class Stepper:
             deferred = []
             if is_applied:
                 self._keep(tensors, state)
-                deferred = plan.run(may_skip=not self.counter.host_knows, defer=defer)
+                deferred = plan.run(may_skip=not self.groups.host_knows, defer=defer)
                 torch.autograd.graph.increment_version(tensors.stepped_weights())
-                self.last = LastStep(tensors, tensors.has_gradient, settings)
-            self.counter.count(skipped=not is_applied)
+                self.last = tensors, tensors.has_gradient
+            self.groups.count(skipped=not is_applied)
             return deferred
         finally:
             plan.release()
@@ -86,7 +82,7 @@ class Stepper:
     def _begin_on_host(self, plan: StepPlan, settings: Settings, signals: Signals) -> bool:
         """Make the control vector. False if an overflow skips the step."""
         (workspace,) = plan.workspaces
-        lrs = self.counter.lrs.checked(self.counter.next_update(), None)
+        lrs = self.groups.lrs(None)
         workspace.write_coefficients(settings.table)
         if settings.max_grad_norm is not None:
             signals = signals._replace(grad_squares=plan.grad_squares())
@@ -102,19 +98,21 @@ class Stepper:
         signals: Signals,
     ) -> bool:
         """Have the device make the control vector. Only the device will know if the step is skipped."""
-        counter, first = self.counter, plan.workspaces[0]
-        lrs = counter.lrs.checked(counter.next_update(), first.device)
-        if capturing := graphs.is_capturing(first.device):
+        first = plan.workspaces[0]
+        lrs = self.groups.lrs(first.device)
+        if capturing := memory.is_capturing(first.device):
             self._graphs.check(plan)
         else:
             # Tables of learning rates save an upload. A capture needs them, but cannot make them.
             with_tables = signals.found_inf is not None or first.device.type in ("cuda", "cpu")
-            counter.prepare(first.device, with_tables=with_tables, was_replayed=bool(self._graphs.captured))
+            self.groups.prepare(
+                first.device, with_tables=with_tables, was_replayed=bool(self._graphs.captured)
+            )
             self._protect_buffers(plan)
         if capturing or signals.found_inf is not None:
-            counter.stop_counting_on_host()
+            self.groups.stop_counting_on_host()
 
-        sources = counter.lrs.sources(lrs, counter.next_update())
+        sources = self.groups.sources(lrs)
         first.write_sources(sources, settings.max_grad_norm)
         for workspace in plan.workspaces:
             workspace.write_coefficients(settings.table)
@@ -124,8 +122,8 @@ class Stepper:
                 workspace.send()
         if settings.max_grad_norm is not None:
             signals = signals._replace(grad_squares=plan.grad_squares())
-        assert counter.on_device is not None
-        plan.tick(counter.on_device, sources, signals)
+        assert self.groups.on_device is not None
+        plan.tick(self.groups.on_device, sources, signals)
         if capturing:
             self._graphs.record_guard()
         return True
@@ -135,7 +133,7 @@ class Stepper:
         streams = [memory.current_stream(workspace.device) for workspace in plan.workspaces]
         if streams != self._streams:
             self._streams = streams
-            memory.use_on_current_stream([*plan.buffers(), *self.counter.buffers()])
+            memory.use_on_current_stream([*plan.buffers(), *self.groups.buffers()])
 
     def _keep(self, tensors: StepTensors, state: dict[Tensor, Any]) -> None:
         if tensors is not self._tensors:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from longstride import NoiseScale, _launcher, _torch
+from longstride import NoiseScale, _cuda_graphs, _launcher, _torch
 from longstride.train import loop
 from longstride.train.data import Data
 from longstride.train.data.identity import DataIdentity
@@ -34,7 +34,6 @@ from longstride.train.summary import announce, remove_results, write_results
 from longstride.train.support import plugins, signals
 from longstride.train.support.errors import Diverged, Interrupted, TrainingError
 from longstride.train.support.storage import write_text
-from longstride.train.update.graphs import cuda
 
 
 def train(
@@ -212,7 +211,7 @@ def ready_to_train(recipe: Recipe, device: torch.device) -> Iterator[None]:
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
     try:
-        with cuda.own_stream(device):
+        with _cuda_graphs.own_stream(device):
             yield
     except Exception as error:
         if not (recipe.compile and _torch.is_from_compiler(error)):

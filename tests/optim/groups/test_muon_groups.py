@@ -114,8 +114,8 @@ def test_filters_blocks_and_options_reach_the_groups():
 def test_what_cannot_be_routed_is_refused():
     with pytest.raises(ValueError, match="has no shape yet"):
         ls.muon_groups(nn.LazyLinear(3))
-    with pytest.raises(ValueError, match="cannot set 'rule'"):
-        ls.muon_groups(nn.Linear(3, 3), adamw={"rule": "muon"})
+    with pytest.raises(ValueError, match="cannot set 'params'"):
+        ls.muon_groups(nn.Linear(3, 3), adamw={"params": []})
     with pytest.raises(ValueError, match="matches only parameters that go to AdamW"):
         ls.muon_groups(Everything(), row_blocks={"lm_head.*": 2})
     with pytest.raises(ValueError, match=r"'\*\.qkv\.weight' in row_blocks matches no parameter"):

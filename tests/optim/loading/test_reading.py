@@ -308,6 +308,8 @@ COUNTERPARTS = {
     timm.optim.Lamb: {"LAMB"},
     timm.optim.Lion: {"Lion"},
     torch.optim.Muon: {"Muon"},
+    torch.optim.NAdam: {"NAdam"},
+    timm.optim.NvNovoGrad: {"NovoGrad"},
 }
 
 

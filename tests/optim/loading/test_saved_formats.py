@@ -37,7 +37,7 @@ def assert_goes_on(optimizer, record, limit):
 def test_every_format_version_has_its_fixtures():
     for version in range(1, FORMAT_VERSION + 1):
         names = {path.stem for path in (FIXTURES / f"v{version}").iterdir()}
-        later = {"Lion", "AdEMAMix"}
+        later = {"Lion", "AdEMAMix", "NAdam", "NovoGrad"}
         assert names >= {
             "whole",
             *({*OPTIMIZERS, "LAMB-bfloat16-scheduled"} - later if version == 1 else later),

@@ -5,12 +5,13 @@ import warnings
 import pytest
 import torch
 
+from longstride import _cuda_graphs
 from longstride.train.distributed.cluster import Cluster
 from longstride.train.distributed.strategies import StrategyOptions, choose_strategy
 from longstride.train.recipe.keys import validate
 from longstride.train.support import seeding
 from longstride.train.support.errors import Diverged, TrainingError
-from longstride.train.update.graphs import cuda, replayer
+from longstride.train.update.graphs import replayer
 from longstride.train.update.graphs.safety import wants_graphs
 from longstride.train.update.updater import Updater
 from tests.support import HAS_GPU, device_of
@@ -190,10 +191,13 @@ def test_a_draw_from_torchs_own_host_generator_is_noticed():
 def test_auto_says_once_why_it_runs_eagerly_and_then_equals_an_eager_run(tmp_path, on_device, monkeypatch):
     recipe = table(model={"name": "mlp", "num_classes": 3, "hidden": [4]}, batch_size=10, max_steps=6)
     run(tmp_path / "eager", on_device(recipe, cuda_graphs=False))
-    full = lambda work, device: cuda.Observed(bool(work()), 2**30, 2**30)  # noqa: E731
+    full = lambda work, device: _cuda_graphs.Observed(bool(work()), 2**30, 2**30)  # noqa: E731
     for name, (patched, value) in {
-        "they need 2.0 GiB": ((cuda, "observe"), full),
-        "a replay and an eager pass disagree": ((cuda.Pool, "capture"), lambda pool, work: lambda: None),
+        "they need 2.0 GiB": ((_cuda_graphs, "observe"), full),
+        "a replay and an eager pass disagree": (
+            (_cuda_graphs.Pool, "capture"),
+            lambda pool, work: lambda: None,
+        ),
     }.items():
         with monkeypatch.context() as patch:
             patch.setattr(*patched, value)

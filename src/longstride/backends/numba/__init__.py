@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,11 +10,11 @@ from torch import Tensor
 
 from longstride.backends.control import SKIP
 from longstride.backends.numba import compiler, loops, threads, work
-from longstride.backends.numba.compiler import compiled_stage
+from longstride.backends.numba.compiler import compiled
+from longstride.backends.numba.work import Action
 from longstride.backends.protocol import Bucket, Entry
-from longstride.rule import stages
-from longstride.rule.contract import SCRATCH
-from longstride.rule.stages import KernelSpec
+from longstride.rule.passes import GRAD_SQUARES, SCRATCH, KernelSpec, passes_of
+from longstride.rule.trace import Program
 
 # In elements. Past this, the scratch would push the weights out of the cache.
 _LARGEST_SCRATCH = 1 << 22
@@ -37,70 +38,81 @@ class NumbaBucket(Bucket):
         self, spec: KernelSpec, entries: Sequence[Entry], sizes: Sequence[int], device: torch.device
     ) -> None:
         super().__init__(spec, entries, sizes, device)
-        self._partials = np.zeros((self._fill_table(loops.BLOCK).sum(), max(1, spec.sum_count)))
-        self._grad_sums = self.sums.new_zeros(len(entries))
+        self._partials = np.zeros((self._fill_table(loops.BLOCK).sum(), max(1, self.passes.total_count)))
+        self._grad_sums, self._scratch = self.totals.new_zeros(len(entries)), self.totals.new_empty(0)
         self._thread_count = 0
-        self._jobs: dict[tuple[int, int], list[tuple[work.WorkerJob, work.Phase]]] = {}
-        self._before = compiled_stage(spec, stages.before) if spec.rule.before else 0
-        self._after = compiled_stage(spec, stages.after) if "weight" in dict(spec.tensors) else 0
-        self._first_actions = work.COUNT if spec.counted else 0
-        if self._before:
-            self._first_actions |= work.BEFORE | work.SUM
-        # These kernels pass a value from `before` to `after` through a thread's scratch, to compute it only once.
-        self._scratch, self._scratch_kernels = self.sums.new_empty(0), []
-        if self._before and self.sizes.max() > 2 * loops.BLOCK:
-            wider = spec._replace(tensors=(*spec.tensors, (SCRATCH, spec.compute_dtype)))
-            if SCRATCH in stages.trace(wider, stages.before).tensor_names:
-                self._scratch_kernels = [
-                    compiled_stage(wider, each) for each in (stages.before, stages.after)
-                ]
+        self._jobs: dict[Any, list[tuple[work.WorkerJob, Any]]] = {}
+        wider = spec._replace(tensors=(*spec.tensors, (SCRATCH, spec.compute_dtype)))
+        # Quantised state is there to save memory, so it gets no scratch.
+        is_large = self.sizes.max() > 2 * loops.BLOCK and self.passes.total_count > 0 and not spec.quantised
+        self._has_scratch = is_large and SCRATCH in passes_of(wider).each[-1].tensor_names
+        self._by_pass = []
+        for index, program in enumerate(self.passes.each):
+            with_scratch = compiled(wider, passes_of(wider).each[index]) if self._has_scratch else 0
+            self._by_pass.append(self._actions(program, with_scratch))
+        if spec.counted:
+            self._by_pass[0].insert(0, Action(work.COUNT))
+        if self.passes.finish is not None:
+            self._by_pass[-1].append(Action(work.FINISH, *[compiled(spec, self.passes.finish)] * 2))
 
     def grad_squares(self, *, per_entry: bool) -> Tensor:
-        self._run(work.BEFORE | work.SUM, compiled_stage(self.spec, stages.grad_squares), self._grad_sums)
+        self._run(GRAD_SQUARES.name)
         return self._grad_sums
 
-    def before(self, *, may_skip: bool) -> None:
-        self._run_rule(self._first_actions, may_skip)
+    def run(self, index: int | None = None, *, may_skip: bool) -> None:
+        if not (may_skip and self.buffers.control[SKIP]):
+            self._run(index)
 
-    def after(self, *, may_skip: bool) -> None:
-        self._run_rule(work.AFTER, may_skip)
+    def _actions(self, program: Program, with_scratch: int = 0) -> list[Action]:
+        actions = [Action(work.PASS, compiled(self.spec, program), with_scratch)]
+        if ops := [op for op, _, _ in program.terms]:
+            actions.append(
+                Action(work.COMBINE, column=program.terms[0][1], sums=ops.count("sum"), terms=len(ops))
+            )
+        return actions
 
-    def step(self, *, may_skip: bool) -> None:
-        # Both stages over one tensor before the next, so that the second finds it in cache.
-        self._run_rule(self._first_actions | work.AFTER, may_skip)
-
-    def _run_rule(self, actions: int, may_skip: bool) -> None:
-        if not (may_skip and self._buffers.control[SKIP]):
-            self._run(actions, self._before, self.sums)
-
-    def _run(self, actions: int, before: int, sums: Tensor) -> None:
+    def _run(self, what: Any) -> None:
         count = torch.get_num_threads()
         if count != self._thread_count:
             self._thread_count, self._jobs = count, {}
-        if (jobs := self._jobs.get((actions, before))) is None:
-            # Each phase is kept with its job, which has the addresses of the phase's arrays.
-            phases = work.divide(self.sizes, actions, count)
-            jobs = [(self._new_job(phase, before, sums, count), phase) for phase in phases]
-            self._jobs[actions, before] = jobs
+        if (jobs := self._jobs.get(what)) is None:
+            jobs = self._jobs[what] = self._new_jobs(what, count)
         for job, _ in jobs:
             threads.run(work.worker(), job, min(count, job.task_count))
 
-    def _new_job(self, phase: work.Phase, before: int, sums: Tensor, count: int) -> work.WorkerJob:
-        coefficients, _, _, control = self._buffers
-        return work.WorkerJob(
-            *(phase.tasks.ctypes.data, len(phase.tasks) - 1, phase.items.ctypes.data),
-            *(self._table.data_ptr(), self.table.strides[0]),
+    def _new_jobs(self, what: Any, count: int) -> list[tuple[work.WorkerJob, Any]]:
+        """Each job is kept with the arrays whose addresses it has."""
+        totals, scratch = self.totals, ()
+        if what == GRAD_SQUARES.name:
+            actions, totals = self._actions(GRAD_SQUARES), self._grad_sums
+        elif what is None:
+            # All passes go over one tensor before the next, so that the later passes find it in the cache.
+            actions, scratch = (
+                [action for each in self._by_pass for action in each],
+                self._scratch_fields(count),
+            )
+        else:
+            actions = self._by_pass[what]
+        # On one thread, every other pass goes backwards, to start with the tensors that are still in the cache.
+        backwards = count == 1 and isinstance(what, int) and what % 2 == 1
+        table, (coefficients, _, _, control) = np.array(actions, dtype=np.int64), self.buffers
+        shared = (
+            *(table.ctypes.data, len(actions), self._table.data_ptr(), self.table.strides[0]),
             *(coefficients.data_ptr(), 8 * coefficients.size(1), control.data_ptr()),
-            *(sums.data_ptr(), sums[0].numel(), self._partials.ctypes.data),
-            *(before, self._after, *self._scratch_fields(count)),
+            *(totals.data_ptr(), totals[0].numel(), self._partials.ctypes.data, *scratch),
         )
+        return [
+            (
+                work.WorkerJob(tasks.ctypes.data, len(tasks) - 1, items.ctypes.data, *shared),
+                (tasks, items, table),
+            )
+            for tasks, items in work.divide(self.sizes, actions, count, backwards=backwards)
+        ]
 
-    def _scratch_fields(self, count: int) -> tuple[int, ...]:
+    def _scratch_fields(self, count: int) -> Any:
         """A job's fields for the scratch. The scratch of all threads together is smaller than the largest tensor."""
-        if not self._scratch_kernels:
+        if not self._has_scratch:
             return ()
-        if self._scratch.size(0) != count:
-            size = min(_LARGEST_SCRATCH, int(self.sizes.max()) // (count + 1)) // loops.BLOCK * loops.BLOCK
-            self._scratch = torch.empty(count, size, dtype=self.spec.compute_dtype, device="cpu")
-        size = self._scratch.size(1)
-        return (*self._scratch_kernels, self._scratch.data_ptr(), size * self._scratch.itemsize, size)
+        size = min(_LARGEST_SCRATCH, int(self.sizes.max()) // (count + 1)) // loops.BLOCK * loops.BLOCK
+        self._scratch = torch.empty(count, size, dtype=self.spec.compute_dtype, device="cpu")
+        return self._scratch.data_ptr(), size * self._scratch.itemsize, size

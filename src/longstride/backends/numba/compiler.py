@@ -14,8 +14,8 @@ from numba.core.codegen import get_host_cpu_features
 
 from longstride.backends import control, protocol
 from longstride.backends.numba import intrinsics, loops
-from longstride.rule import quantisation, stages
-from longstride.rule.stages import KernelSpec, Stage
+from longstride.rule import quantisation
+from longstride.rule.passes import KernelSpec
 from longstride.rule.trace import Program
 
 _CONFIG: Any = numba.config
@@ -54,12 +54,12 @@ def compile_function(function: Callable[..., None], name: str) -> Any:
         function.__qualname__ = f"{function.__name__}_{name}"
         signature = types.void(*[types.int64] * function.__code__.co_argcount)
         try:
-            compiled = numba.cfunc(signature, cache=True, error_model="numpy")(function)
+            built = numba.cfunc(signature, cache=True, error_model="numpy")(function)
         except Exception as error:
             # No folder is writable, or a cached file is damaged. Any other fault is raised again here.
-            compiled = numba.cfunc(signature, error_model="numpy")(function)
+            built = numba.cfunc(signature, error_model="numpy")(function)
             _warn_uncached(type(error).__name__)
-        _functions.setdefault(name, compiled)
+        _functions.setdefault(name, built)
     return _functions[name]
 
 
@@ -77,22 +77,23 @@ def _emit_loop(context: Any, name: Any, arguments: Any) -> Any:
     spec, program, tuning = _programs[name.literal_value]
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        loop = loops.QuantisedLoop if spec.has_blocks else loops.Loop
-        loop(builder, spec, program, unpack_tuple(builder, values[1])).emit(tuning)
+        kind = loops.QuantisedLoop if spec.has_blocks else loops.Loop
+        loop = kind(builder, spec, program, unpack_tuple(builder, values[1]))
+        loop.store_scalars() if program.name == "finish" else loop.emit(tuning)
 
     return types.void(name, arguments), generate
 
 
 @cache
-def compiled_stage(spec: KernelSpec, stage: Stage) -> int:
+def compiled(spec: KernelSpec, program: Program) -> int:
     """The address of the kernel that `loops.Loop` describes."""
-    program, tuning = stages.trace(spec, stage), loops.tuning_for(processor_features())
-    name = digest(spec.tensors, spec.quantised, program, tuning)
+    tuning = loops.tuning_for(processor_features())
+    name = digest(spec[1:], program, tuning)
     _programs[name] = spec, program, tuning
 
     def kernel(
-        row: int, numbers: int, control: int, sums: int, parts: int, scratch: int, start: int, stop: int
+        row: int, numbers: int, control: int, totals: int, parts: int, scratch: int, start: int, stop: int
     ) -> None:
-        _emit_loop(name, (row, numbers, control, sums, parts, scratch, start, stop))
+        _emit_loop(name, (row, numbers, control, totals, parts, scratch, start, stop))
 
     return compile_function(kernel, name).address

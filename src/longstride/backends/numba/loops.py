@@ -1,4 +1,4 @@
-"""Translates a traced stage into a vector loop, in LLVM's intermediate language.
+"""Translates a pass into a vector loop, in LLVM's intermediate language.
 
 The vectors are spelt out, not left to the auto-vectoriser, and no fast-math flag is set. So the order of every
 operation is fixed here, whatever the alignment, the processor or the version of LLVM.
@@ -12,11 +12,18 @@ from llvmlite import ir
 from numba.core.cgutils import alloca_once_value, for_range_slice
 
 from longstride.backends.control import FACTOR, LEARNING_RATES
-from longstride.backends.protocol import COLUMNS, COUNTER, GROUP, ROW_LENGTH, SEED_OFFSET
+from longstride.backends.protocol import COLUMNS, COUNTER, GROUP, NUMEL, ROW_LENGTH, SEED_OFFSET
 from longstride.rule import quantisation
-from longstride.rule.contract import SCRATCH
-from longstride.rule.stages import KernelSpec
-from longstride.rule.trace import Instruction, Program
+from longstride.rule.passes import SCRATCH, KernelSpec
+from longstride.rule.trace import (
+    COMPARISONS,
+    LIBRARY,
+    LIBRARY_OF_TWO,
+    REDUCTIONS,
+    ROUNDINGS,
+    Instruction,
+    Program,
+)
 
 BLOCK = 4096
 """A block is summed in the elements' precision. The blocks' sums are added in float64, in order."""
@@ -38,7 +45,7 @@ class Tuning(NamedTuple):
 
     Attributes:
         prefetch_bytes: How far ahead each tensor is prefetched; 0 for not at all.
-        most_streams: A stage that uses at most half as many tensors goes through their two halves side by side.
+        most_streams: A pass that uses at most half as many tensors goes through their two halves side by side.
     """
 
     prefetch_bytes: int
@@ -57,10 +64,10 @@ def tuning_for(features: Collection[str]) -> Tuning:
 
 
 class Loop:
-    """Emits the body of `stage(row, coefficients, control, sums, partials, scratch, start, stop)`.
+    """Emits the body of `kernel(row, coefficients, control, totals, partials, scratch, start, stop)`.
 
     The first six are addresses: of the tensor's row, its group's coefficients, the control vector, the
-    tensor's sums, its first block's partial sums and the thread's scratch. `start` is a multiple of `BLOCK`.
+    tensor's totals, its first block's partial results and the thread's scratch. `start` is a multiple of `BLOCK`.
     A value that changes in a loop is a variable on the stack, which LLVM moves into a register.
     """
 
@@ -68,14 +75,13 @@ class Loop:
         self, builder: ir.IRBuilder, spec: KernelSpec, program: Program, arguments: Sequence[ir.Value]
     ) -> None:
         self.builder, self.program = builder, program
-        self.row, self.coefficients, self.control, self.sums, self.partials, scratch = arguments[:-2]
+        self.row, self.coefficients, self.control, self.totals, self.partials, scratch = arguments[:-2]
         self.start, self.stop = arguments[-2:]
         self.dtypes = dict(spec.tensors)
         self.real = _STORED[spec.compute_dtype]
-        self.bases = {
-            name: scratch if name == SCRATCH else self.read(self.row, _I64, COLUMNS + index)
-            for index, name in enumerate(self.dtypes)
-        }
+        self.bases = {name: self.read(self.row, _I64, COLUMNS + at) for at, name in enumerate(spec.columns)}
+        self.bases[SCRATCH] = scratch
+        self.mask: ir.Value | None = None
         self.uniforms: dict[int, ir.Value] = {}
         for position, instruction in enumerate(program.instructions):
             if instruction.uniform:
@@ -104,6 +110,13 @@ class Loop:
                 self.elements(index, 1, totals)
             self.store_partials(first, totals)
 
+    def store_scalars(self) -> None:
+        """In place of `emit`, for a program that runs once for each tensor."""
+        for name, position in self.program.stores:
+            self.builder.store(
+                self.resize(self.uniforms[position], self.real), self.pointer(self.bases[name], self.real, 0)
+            )
+
     def end_of_block(self, first: ir.Value) -> ir.Value:
         end = self.builder.add(first, _I64(BLOCK))
         return self.builder.select(self.builder.icmp_signed("<", end, self.stop), end, self.stop)
@@ -116,12 +129,20 @@ class Loop:
                 shifted = self.builder.add(index, offset)
                 self.prefetch(shifted)
                 self.elements(shifted, _LANES, totals)
-        return [[self.fold(total) for total in totals] for totals in stretches]
+        return list(map(self.fold, stretches))
 
     def new_totals(self, lanes: int) -> list[ir.Value]:
-        """A variable for each of the stage's sums, set to zero."""
-        zeros = ir.VectorType(self.real, lanes)([0.0] * lanes)
-        return [alloca_once_value(self.builder, zeros) for _ in self.program.terms]
+        """A variable for each of the pass's reductions."""
+        return [alloca_once_value(self.builder, self.neutral(op, lanes)) for op, _, _ in self.program.terms]
+
+    def neutral(self, op: str, lanes: int) -> ir.Value:
+        return ir.VectorType(self.real, lanes)([REDUCTIONS[op]] * lanes)
+
+    def combine(self, op: str, total: ir.Value, term: ir.Value) -> ir.Value:
+        if op == "sum":
+            return self.builder.fadd(total, term)
+        wins = self.builder.or_(self.compare(">", term, total), self.compare("!=", term, term))
+        return self.builder.select(wins, term, total)
 
     def store_partials(self, first: ir.Value, totals: Sequence[ir.Value]) -> None:
         """Store the sums of the block that starts at element `first`."""
@@ -142,14 +163,19 @@ class Loop:
                 counter = self.builder.add(self.first_counter, self.builder.trunc(index, _I32))
                 first = self.spread(counter, lanes)
                 values[position] = self.builder.add(first, first.type(list(range(lanes))))
+            elif instruction.op == "inside":
+                values[position] = self.mask or self.spread(_I1(1), lanes)
             elif instruction.op == "spread":
                 values[position] = self.spread(operands[0], lanes)
             elif not instruction.uniform:
-                values[position] = self.compute(instruction.op, operands)
+                values[position] = self.compute(instruction, operands)
         for column, position in self.program.stores:
             self.store(column, index, values[position])
-        for total, position in zip(totals, self.program.terms, strict=True):
-            self.builder.store(self.builder.fadd(self.builder.load(total), values[position]), total)
+        for total, (op, _, position) in zip(totals, self.program.terms, strict=True):
+            term = values[position]
+            if self.mask is not None:
+                term = self.builder.select(self.mask, term, self.neutral(op, lanes))
+            self.builder.store(self.combine(op, self.builder.load(total), term), total)
 
     def prefetch(self, index: ir.Value) -> None:
         for column in self.program.tensor_names if self.ahead else ():
@@ -161,10 +187,14 @@ class Loop:
         match instruction.op:
             case "constant":
                 return {"float": _DOUBLE, "int": _I32, "bool": _I1}[instruction.kind](instruction.detail)
-            case "coefficient":
+            case "coefficient" | "multiplier":
                 return self.read(self.coefficients, _DOUBLE, instruction.detail)
-            case "sum":
-                return self.read(self.sums, _DOUBLE, instruction.detail)
+            case "total":
+                return self.read(self.totals, _DOUBLE, instruction.detail)
+            case "scalar":
+                return self.resize(self.read(self.bases[instruction.detail], self.real, 0), _DOUBLE)
+            case "numel":
+                return self.builder.sitofp(self.read(self.row, _I64, NUMEL), _DOUBLE)
             case "factor":
                 return self.read(self.control, _DOUBLE, FACTOR)
             case "rate":
@@ -172,19 +202,19 @@ class Loop:
                 return self.read(self.control, _DOUBLE, place)
             case "step":
                 return self.resize(self.read(self.read(self.row, _I64, COUNTER), _FLOAT, 0), _DOUBLE)
-        return self.compute(instruction.op, [self.uniforms[operand] for operand in instruction.operands])
+        return self.compute(instruction, [self.uniforms[operand] for operand in instruction.operands])
 
-    def compute(self, op: str, operands: Sequence[ir.Value]) -> ir.Value:
-        builder, first = self.builder, operands[0]
-        is_float = not isinstance(_element(first), ir.IntType)
+    def compute(self, instruction: Instruction, operands: Sequence[ir.Value]) -> ir.Value:
+        builder, op, first = self.builder, instruction.op, operands[0]
+        if op in COMPARISONS:
+            return self.compare(op, *operands)
+        if op in ("sqrt", "fabs", "copysign", *ROUNDINGS):
+            return _call(builder, f"llvm.{op}.{_suffix(first.type)}", first.type, operands)
+        if op in (*LIBRARY, *LIBRARY_OF_TWO):
+            return self.from_library(op, operands)
         match op:
             case "where":
                 return builder.select(*operands)
-            case "<" | ">" | "==" | "!=":
-                compare = builder.fcmp_unordered if op == "!=" else builder.fcmp_ordered
-                return (compare if is_float else builder.icmp_signed)(op, *operands)
-            case "sqrt" | "exp":
-                return _call(builder, f"llvm.{op}.{_suffix(first.type)}", first.type, operands)
             case "block_max":
                 largest = _call(builder, f"llvm.vector.reduce.smax.{_suffix(first.type)}", _I32, operands)
                 return self.spread(largest, first.type.count)
@@ -192,9 +222,39 @@ class Loop:
                 return builder.bitcast(first, _like(first, _I32))
             case "from_bits":
                 return builder.bitcast(first, _like(first, _FLOAT))
-            case "round_to_half":
+            case "round_to" if instruction.detail == torch.float16:
                 return self.resize(self.resize(first, _HALF), self.real)
-        return getattr(builder, (_FLOAT_OPS if is_float else _INT_OPS)[op])(*operands)
+            case "round_to":
+                return self.nearest_bfloat16(first)
+        return getattr(builder, (_FLOAT_OPS if instruction.kind == "float" else _INT_OPS)[op])(*operands)
+
+    def compare(self, op: str, left: ir.Value, right: ir.Value) -> ir.Value:
+        if isinstance(_element(left), ir.IntType):
+            return self.builder.icmp_signed(op, left, right)
+        return (self.builder.fcmp_unordered if op == "!=" else self.builder.fcmp_ordered)(op, left, right)
+
+    def from_library(self, name: str, operands: Sequence[ir.Value]) -> ir.Value:
+        """Call a function of the C library, on each lane in turn."""
+        builder, result = self.builder, operands[0]
+        if not isinstance(result.type, ir.VectorType):
+            return _call(builder, f"{name}f" if result.type == _FLOAT else name, result.type, operands)
+        for lane in map(_I32, range(result.type.count)):
+            single = self.from_library(name, [builder.extract_element(each, lane) for each in operands])
+            result = builder.insert_element(result, single, lane)
+        return result
+
+    def nearest_bfloat16(self, value: ir.Value) -> ir.Value:
+        """Rounding up a NaN with every payload bit set would carry into the sign, so a NaN is replaced."""
+        builder, integers = self.builder, _like(value, _I32)
+        whole, one, shift, half, upper = (
+            builder.bitcast(value, integers),
+            *(integers([number] * integers.count) for number in (1, 16, 0x7FFF, -0x10000)),
+        )
+        rounded = builder.add(builder.add(whole, half), builder.and_(builder.ashr(whole, shift), one))
+        nan = value.type([float("nan")] * integers.count)
+        return builder.select(
+            self.compare("!=", value, value), nan, builder.bitcast(builder.and_(rounded, upper), value.type)
+        )
 
     def load(self, column: str, index: ir.Value, lanes: int) -> ir.Value:
         builder, dtype = self.builder, self.dtypes[column]
@@ -230,13 +290,17 @@ class Loop:
         vector = self.builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, _I32(0))
         return self.pick(vector, [0] * lanes)
 
-    def fold(self, total: ir.Value) -> ir.Value:
-        """Add a variable's lanes pairwise, into a new variable of one lane."""
-        vector = self.builder.load(total)
-        while half := vector.type.count // 2:
-            low, high = self.pick(vector, range(half)), self.pick(vector, range(half, 2 * half))
-            vector = self.builder.fadd(low, high)
-        return alloca_once_value(self.builder, vector)
+    def fold(self, totals: Sequence[ir.Value]) -> list[ir.Value]:
+        """Combine each variable's lanes pairwise, into a new variable of one lane."""
+        folded = []
+        for total, (op, _, _) in zip(totals, self.program.terms, strict=True):
+            vector = self.builder.load(total)
+            while half := vector.type.count // 2:
+                vector = self.combine(
+                    op, self.pick(vector, range(half)), self.pick(vector, range(half, 2 * half))
+                )
+            folded.append(alloca_once_value(self.builder, vector))
+        return folded
 
     def pick(self, vector: ir.Value, lanes: Sequence[int]) -> ir.Value:
         return self.builder.shuffle_vector(vector, vector, ir.VectorType(_I32, len(lanes))(list(lanes)))
@@ -263,7 +327,7 @@ class Loop:
 class QuantisedLoop(Loop):
     """The loop for 8-bit quantised state. Each vector is one block of a row, whose elements share a scale.
 
-    `start` and `stop` count each row's last block as padded. The padding is loaded as zeros, and never stored.
+    `start` and `stop` count each row's last block as padded. The padding is loaded as zeros, and reaches no result.
     """
 
     def emit(self, tuning: Tuning) -> None:
@@ -282,7 +346,7 @@ class QuantisedLoop(Loop):
                 has_ended = builder.icmp_signed("==", place, padded)
                 builder.store(builder.select(has_ended, builder.add(row, length), row), row_start)
                 builder.store(builder.select(has_ended, _I64(0), place), place_in_row)
-            self.store_partials(first, [self.fold(total) for total in totals])
+            self.store_partials(first, self.fold(totals))
 
     def one_block(self, index: ir.Value, lanes: int, left: ir.Value, totals: Sequence[ir.Value]) -> None:
         """`left` is the number of elements from here to the row's end."""

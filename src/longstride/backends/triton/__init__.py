@@ -14,8 +14,8 @@ from longstride.backends.control import Buffers, Control, Counts, LrSource, Sign
 from longstride.backends.protocol import STEP, Bucket, Entry, MatrixKernels
 from longstride.backends.triton import kernels, matrices, self_check, source
 from longstride.backends.triton.kernels import Launch
-from longstride.rule import stages
-from longstride.rule.stages import KernelSpec, Stage
+from longstride.rule.passes import GRAD_SQUARES, KernelSpec
+from longstride.rule.trace import Program
 
 
 class TritonControl(Control):
@@ -71,11 +71,11 @@ class TritonBucket(Bucket):
         owners = np.repeat(np.arange(len(entries), dtype=np.int32), self._fill_table(source.CHUNK))
         self._owners = memory.to_device(owners, device)
         self.counter_slots = [entry.slots[STEP] for entry in entries if spec.counted]
-        # One partial sum for each chunk and term. The gradients' sums have their own buffer, since a skipped
-        # step must keep the rule's sums.
-        self._partials = self.sums.new_zeros(max(1, spec.sum_count) * max(1, len(owners)))
-        self._grad_partials = self.sums.new_zeros(max(1, len(owners)))
-        self._grad_sums = self.sums.new_zeros(len(entries))
+        # One partial result for each chunk and total. The gradients' sums have their own buffer, since a skipped
+        # step must keep the totals.
+        self._partials = self.totals.new_zeros(max(1, self.passes.total_count) * max(1, len(owners)))
+        self._grad_partials = self.totals.new_zeros(max(1, len(owners)))
+        self._grad_sums = self.totals.new_zeros(len(entries))
 
     def grad_squares(self, *, per_entry: bool) -> Tensor:
         sum_chunks, add_up = self._grad_launches
@@ -85,35 +85,31 @@ class TritonBucket(Bucket):
         add_up()
         return self._grad_sums
 
-    def before(self, *, may_skip: bool) -> None:
-        for launch in self._before_launches:
-            launch()
-
-    def after(self, *, may_skip: bool) -> None:
-        self._after_launch()
+    def run(self, index: int | None = None, *, may_skip: bool) -> None:
+        for launches in self._by_pass if index is None else [self._by_pass[index]]:
+            for launch in launches:
+                launch()
 
     @cached_property
     def _grad_launches(self) -> list[Launch]:
-        return self._summing(stages.grad_squares, self._grad_partials, self._grad_sums)
+        return self._launches(GRAD_SQUARES, self._grad_partials, self._grad_sums)
 
     @cached_property
-    def _before_launches(self) -> list[Launch]:
-        return self._summing(stages.before, self._partials, self.sums) if self.spec.rule.before else []
+    def _by_pass(self) -> list[list[Launch]]:
+        by_pass = [self._launches(program, self._partials, self.totals) for program in self.passes.each]
+        if self.passes.finish is not None:
+            by_pass[-1] += self._launches(self.passes.finish, self._partials, self.totals)
+        return by_pass
 
-    @cached_property
-    def _after_launch(self) -> Launch:
-        return self._launch_of(stages.after, self._partials)
-
-    def _launch_of(self, stage: Stage, partials: Tensor) -> Launch:
-        coefficients, _, _, control = self._buffers
-        numbers = (coefficients, coefficients.size(1), control, self.sums, partials)
-        return Launch(source.kernel(self.spec, stage), len(self._owners), self._table, self._owners, *numbers)
-
-    def _summing(self, stage: Stage, partials: Tensor, sums: Tensor) -> list[Launch]:
-        """A stage, which sums each chunk, and the kernel that adds up each tensor's chunks."""
-        rows, width = self.table.shape
-        shape = (len(self._owners), width, source.CHUNK, sums[0].numel())
-        return [
-            self._launch_of(stage, partials),
-            Launch(kernels.add_up, rows, self._table, partials, sums, *shape),
-        ]
+    def _launches(self, program: Program, partials: Tensor, totals: Tensor) -> list[Launch]:
+        """A program's kernel and, if it reduces each chunk, the kernel that combines each tensor's chunks."""
+        (rows, width), (coefficients, _, _, control) = self.table.shape, self.buffers
+        count = rows if program is self.passes.finish else len(self._owners)
+        arguments = (self._table, self._owners, coefficients, coefficients.size(1), control, totals, partials)
+        launches = [Launch(source.kernel(self.spec, program), count, *arguments)]
+        if ops := [op for op, _, _ in program.terms]:
+            first = program.terms[0][1]
+            columns = (totals[0].numel(), first, first + ops.count("max"), first + len(ops))
+            shape = (len(self._owners), width, source.CHUNK, *columns)
+            launches.append(Launch(kernels.add_up, rows, self._table, partials, totals, *shape))
+        return launches

@@ -1,4 +1,4 @@
-"""The small kernels around a rule's stages, which are the same for every rule, and how kernels are launched."""
+"""The small kernels around a formula's passes, which are the same for every rule, and how kernels are launched."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
@@ -106,22 +106,55 @@ def _total(values: tl.tensor, count: tl.tensor) -> tl.tensor:
     return tl.sum(total)
 
 
+@triton.jit
+def larger(total: tl.tensor, term: tl.tensor) -> tl.tensor:
+    return tl.where((term > total) | (term != term), term, total)
+
+
+@triton.jit
+def largest(values: tl.tensor) -> tl.tensor:
+    """`tl.max` passes over a NaN. The sum is NaN if there is any, and otherwise a zero."""
+    is_nan = values != values
+    return tl.max(tl.where(is_nan, float("-inf"), values)) + tl.sum(tl.where(is_nan, values, 0.0))
+
+
+@triton.jit
+def nearest_bfloat16(value: tl.tensor) -> tl.tensor:
+    """Rounding up a NaN with every payload bit set, as GPUs make them, would carry into the sign."""
+    whole = tl.where(value != value, 0x7FC00000, value.to(tl.int32, bitcast=True))
+    return ((whole + 0x7FFF + ((whole >> 16) & 1)) & -0x10000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _maximum(values: tl.tensor, count: tl.tensor) -> tl.tensor:
+    total = tl.full([LANES], float("-inf"), tl.float64)
+    for offset in range(0, count, LANES):
+        index = offset + tl.arange(0, LANES)
+        total = larger(total, tl.load(values + index, mask=index < count, other=float("-inf")))
+    return largest(total)
+
+
 @triton.jit(do_not_specialize=["chunks"])
 def add_up(
     table: tl.tensor,
     partials: tl.tensor,
-    sums: tl.tensor,
+    totals: tl.tensor,
     chunks: tl.tensor,
     width: tl.constexpr,
     chunk: tl.constexpr,
-    terms: tl.constexpr,
+    total_count: tl.constexpr,
+    maxima_from: tl.constexpr,
+    sums_from: tl.constexpr,
+    end: tl.constexpr,
 ) -> None:
-    """Add up one tensor's partial sums, in a fixed order."""
+    """Combine one tensor's partial results of one pass, in a fixed order."""
     tensor = tl.program_id(0).to(tl.int64)
     first = tl.load(table + tensor * width + _FIRST_BLOCK)
     count = ((tl.load(table + tensor * width + _SIZE) + (chunk - 1)) // chunk).to(tl.int32)
-    for term in tl.static_range(terms):
-        tl.store(sums + terms * tensor + term, _total(partials + term * chunks + first, count))
+    for column in tl.static_range(maxima_from, sums_from):
+        tl.store(totals + total_count * tensor + column, _maximum(partials + column * chunks + first, count))
+    for column in tl.static_range(sums_from, end):
+        tl.store(totals + total_count * tensor + column, _total(partials + column * chunks + first, count))
 
 
 @triton.jit

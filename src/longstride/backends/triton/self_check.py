@@ -1,12 +1,11 @@
 """Compares a step on scratch tensors with plain torch, before `backend="auto"` trusts kernels with a model.
 
-The kernels are generated for each rule, dtype and set of switches, so most have never run on the user's GPU
+The kernels are generated for each formula and dtype, so most have never run on the user's GPU
 and release of Triton. This catches a kernel that is wrong there, and a kernel that cannot be built, as on a
 machine without the C compiler that Triton needs.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -16,12 +15,12 @@ from torch import Tensor
 
 from longstride.backends import rows
 from longstride.backends.control import LEARNING_RATES, TABLE, Buffers, Counts, LrSource, Signals
-from longstride.backends.memory import to_device
+from longstride.backends.memory import to_device, waiting_allowed
 from longstride.backends.portable import PortableBucket
 from longstride.backends.protocol import COUNTER, NO_GRAD, STEP, Bucket, Entry, MatrixKernels, plain_product
 from longstride.rule import codecs, quantisation
 from longstride.rule.matrices import DIRECTION
-from longstride.rule.stages import KernelSpec
+from longstride.rule.passes import KernelSpec
 
 # Shapes and offsets: several chunks with a tail, a view that is not aligned, and two tensors of less than a block.
 _SCRATCH = (((559, 32), 0), ((7, 293), 1), ((1, 5), 0), ((1, 5), 0))
@@ -37,7 +36,7 @@ def fault(
         # The rounding of a direction carries over into the weights.
         least = max(1e-4, torch.finfo(dict(spec.tensors).get(DIRECTION, torch.float32)).eps)
         run = partial(_two_steps, spec=spec, coefficients=coefficients, device=device)
-        with _waiting_allowed(device):
+        with waiting_allowed(device):
             _faults[spec, device] = _compare(run, fused, PortableBucket, least)
     return _faults[spec, device]
 
@@ -57,7 +56,7 @@ def matrix_fault(fused: MatrixKernels, device: torch.device) -> str | None:
         norms = kernels.norms(source) if kernels.norms else source.double().norm(dim=(1, 2), keepdim=True)
         return [wide, back, norms, *(kernels.product(*each) for each in operands)]
 
-    with _waiting_allowed(device), torch.autocast(device.type, enabled=False):
+    with waiting_allowed(device), torch.autocast(device.type, enabled=False):
         # Twice, since only a kernel's first launch goes through Triton.
         return _compare(lambda kernels: results(kernels) + results(kernels), fused, MatrixKernels(), 1e-4)
 
@@ -76,18 +75,6 @@ def _compare(run: Callable[[Any], list[Tensor]], fused: Any, plain: Any, least: 
         if not torch.allclose(result, wanted, rtol=tolerance, atol=tolerance, equal_nan=True):
             return "a Triton kernel disagreed with plain torch on scratch tensors"
     return None
-
-
-@contextmanager
-def _waiting_allowed(device: torch.device) -> Iterator[None]:
-    mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
-    if mode:
-        torch.cuda.set_sync_debug_mode(0)
-    try:
-        yield
-    finally:
-        if mode:
-            torch.cuda.set_sync_debug_mode(mode)
 
 
 def _two_steps(
@@ -113,12 +100,18 @@ def _two_steps(
         if "weight" in dtypes:
             flags = to_device(np.array([overflowed, 2.0], np.float32), device)
             control.tick(counts, [source], Signals(*flags, *results))
-            bucket.step(may_skip=True)
+            bucket.run(may_skip=True)
     for entry in entries:
         if codecs.REMAINDER in entry.slots:
             slot = entry.slots[codecs.REMAINDER]
             tensors[slot] = codecs.exchanged(tensors[entry.leading], codecs.REMAINDER, tensors[slot])
-    return [*results, *counts, buffers.control, bucket.sums, *(each for each in tensors if each is not None)]
+    return [
+        *results,
+        *counts,
+        buffers.control,
+        bucket.totals,
+        *(each for each in tensors if each is not None),
+    ]
 
 
 def _scratch(spec: KernelSpec, device: torch.device) -> tuple[list[Entry], list[Any], np.ndarray]:
@@ -126,9 +119,11 @@ def _scratch(spec: KernelSpec, device: torch.device) -> tuple[list[Entry], list[
     random, entries = np.random.default_rng(0), []
     tensors: list[Any] = []
     for (count, length), offset in _SCRATCH:
-        names = [*dict(spec.tensors), STEP] if spec.counted else [*dict(spec.tensors)]
+        names = [*spec.columns, STEP] if spec.counted else spec.columns
         slots = {name: len(tensors) + at for at, name in enumerate(names)}
-        entries.append(Entry("scratch", 0, 0, slots, spec.quantised, length, seed_offset=-length))
+        entries.append(
+            Entry("scratch", 0, 0, slots, count * length, spec.scalars, None, spec.quantised, length, -length)
+        )
         for name, dtype in spec.tensors:
             # Small, positive state keeps every root real, also the root of a mean square less a squared mean.
             low, high = (-2.0, 2.0) if name in ("weight", "grad") else (0.1, 0.3)
@@ -139,6 +134,7 @@ def _scratch(spec: KernelSpec, device: torch.device) -> tuple[list[Entry], list[
                 low, high, width = 124, 126, rows.blocks_in(length)
             values = torch.from_numpy(random.uniform(low, high, count * width + offset)).to(device, dtype)
             tensors.append(values[offset:].view(count, width))
+        tensors += [torch.full((), 0.25, dtype=spec.compute_dtype, device=device) for _ in spec.scalars]
         if spec.counted:
             tensors.append(torch.full((), 2.0, dtype=torch.float32, device=device))
     addresses = np.array([tensor.data_ptr() for tensor in tensors])

@@ -1,4 +1,4 @@
-"""Translates a traced stage into the source of a Triton kernel.
+"""Translates a pass into the source of a Triton kernel.
 
 Each program takes one chunk of one tensor. Tiles that are whole and aligned get an unmasked loop, which
 lets Triton use 128-bit accesses. The rest get a masked loop. Both add to the same running sums, lane by
@@ -18,12 +18,13 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
-from longstride.backends import control, protocol
-from longstride.rule import stages
+from longstride.backends import control, interpreter, protocol
+from longstride.backends.triton import kernels
+from longstride.rule.passes import GRAD_SQUARES, KernelSpec, passes_of
 from longstride.rule.quantisation import BLOCK, SCALES, STEP_STRIDE
-from longstride.rule.stages import KernelSpec, Stage
-from longstride.rule.trace import Instruction
+from longstride.rule.trace import LIBRARY, LIBRARY_OF_TWO, REDUCTIONS, ROUNDINGS, Instruction, Program
 
 CHUNK = 8192
 _TILE = 1024  # The number of elements in one iteration of a loop.
@@ -31,9 +32,9 @@ _STEP = "tl.load(counter.to(tl.pointer_type(tl.float32)), length > 0, other=1.0)
 
 
 @cache
-def kernel(spec: KernelSpec, stage: Stage) -> Any:
-    """`kernel(table, owners, coefficients, width, control, sums, partials)`, for one program per chunk."""
-    return _define(stage.__name__, _Writer(spec, stage).source())
+def kernel(spec: KernelSpec, program: Program) -> Any:
+    """`kernel(table, owners, coefficients, width, control, totals, partials)`, for each chunk or each tensor."""
+    return _define(program.name, _Writer(spec, program).source())
 
 
 @cache
@@ -41,33 +42,82 @@ def _define(name: str, text: str) -> Any:
     # Triton reads a kernel's source through `inspect`, which looks in the line cache.
     path = f"<longstride {name} {hashlib.sha256(text.encode()).hexdigest()[:12]}>"
     linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
-    namespace = {"tl": tl, "__name__": __name__}
+    namespace = {"tl": tl, "__name__": __name__, "libdevice": _OnHost() if kernels.INTERPRETED else libdevice}
+    namespace |= {each: getattr(kernels, each) for each in ("larger", "largest", "nearest_bfloat16")}
     exec(compile(text, path, "exec"), namespace)
     return triton.jit(namespace[name], do_not_specialize=["width"])
 
 
+class _OnHost:
+    """Takes the place of CUDA's maths library in Triton's interpreter, which has none."""
+
+    def __getattr__(self, name: str) -> Any:
+        def function(*operands: Any) -> Any:
+            data = interpreter.OPERATIONS[name](
+                *(torch.from_numpy(each.handle.data.copy()) for each in operands)
+            ).numpy()
+            like = max(operands, key=lambda each: len(each.shape))
+            return tl.tensor(type(like.handle)(data, like.handle.dtype), like.type)
+
+        return function
+
+
 class _Writer:
-    def __init__(self, spec: KernelSpec, stage: Stage) -> None:
-        self.spec, self.stage = spec, stage
-        self.program = stages.trace(spec, stage)
+    def __init__(self, spec: KernelSpec, program: Program) -> None:
+        self.spec, self.program = spec, program
         self.dtypes = dict(spec.tensors)
         self.real = _stored(spec.compute_dtype)
+        # The gradients' norm is taken before it is known whether the step is skipped.
+        self.skips = program != GRAD_SQUARES
 
     def source(self) -> str:
+        lines = self.for_a_tensor() if self.program.name == "finish" else self.for_a_chunk()
+        head = f"def {self.program.name}(table, owners, coefficients, width, control, totals, partials):\n"
+        return head + "".join(f"    {line}\n" for line in lines)
+
+    def opening(self, *length: str) -> list[str]:
+        """The lines that compute the values for the whole `tensor`. They set `length` to 0 if there is no work."""
+        return [
+            f"row = table + tensor * {protocol.COLUMNS + len(self.spec.columns)}",
+            f"group = tl.load(row + {protocol.GROUP})",
+            *length,
+            f"counter = tl.load(row + {protocol.COUNTER})",
+            f"length = tl.where(counter != {protocol.NO_GRAD}, length, 0)",
+            *(
+                [f"length = tl.where(tl.load(control + {control.SKIP}) == 0, length, 0)"]
+                if self.skips
+                else []
+            ),
+            *self.values(in_loop=False),
+        ]
+
+    def for_a_tensor(self) -> list[str]:
+        return [
+            "tensor = tl.program_id(0).to(tl.int64)",
+            *self.opening("length = tl.full([], 1, tl.int32)"),
+            # Every thread must have read the scalars before one of them writes.
+            "tl.debug_barrier()",
+            *(
+                f"tl.store({self.scalar(name)}, v{at}.to({self.real}), length > 0)"
+                for name, at in self.program.stores
+            ),
+        ]
+
+    def scalar(self, name: str) -> str:
+        return f"{self.address(name)}.to(tl.pointer_type({self.real}))"
+
+    def address(self, name: str) -> str:
+        return f"tl.load(row + {protocol.COLUMNS + self.spec.columns.index(name)})"
+
+    def for_a_chunk(self) -> list[str]:
         program, columns = self.program, self.program.tensor_names
-        # The gradients' norm is taken before it is known whether the step is skipped.
-        skips = self.stage is not stages.grad_squares
         lines = [
             "chunk = tl.program_id(0).to(tl.int64)",
             "tensor = tl.load(owners + chunk).to(tl.int64)",
-            f"row = table + tensor * {protocol.COLUMNS + len(self.dtypes)}",
-            f"group = tl.load(row + {protocol.GROUP})",
-            f"start = (chunk - tl.load(row + {protocol.FIRST_BLOCK})) * {CHUNK}",
-            f"length = tl.minimum(tl.load(row + {protocol.SIZE}) - start, {CHUNK}).to(tl.int32)",
-            f"counter = tl.load(row + {protocol.COUNTER})",
-            f"length = tl.where(counter != {protocol.NO_GRAD}, length, 0)",
-            *([f"length = tl.where(tl.load(control + {control.SKIP}) == 0, length, 0)"] if skips else []),
-            *self.values(in_loop=False),
+            *self.opening(
+                f"start = (chunk - tl.load(row + {protocol.FIRST_BLOCK})) * {CHUNK}",
+                f"length = tl.minimum(tl.load(row + {protocol.SIZE}) - start, {CHUNK}).to(tl.int32)",
+            ),
         ]
         if self.spec.quantised:
             step = f"{_STEP}.to(tl.int64) * {STEP_STRIDE}"
@@ -82,35 +132,38 @@ class _Writer:
                 f"lane = tl.arange(0, {BLOCK})[None, :]",
             ]
         for name in columns:
-            place = protocol.COLUMNS + list(self.dtypes).index(name)
             stored = f"tl.pointer_type({_stored(self.dtypes[name])})"
             if name.endswith(SCALES):
-                lines.append(f"{name} = (tl.load(row + {place}) + start // {BLOCK}).to({stored})")
+                lines.append(f"{name} = ({self.address(name)} + start // {BLOCK}).to({stored})")
                 continue
             lines += [
-                f"{name}_address = tl.load(row + {place}) + start * {self.dtypes[name].itemsize}",
+                f"{name}_address = {self.address(name)} + start * {self.dtypes[name].itemsize}",
                 f"{name}_any = {name}_address.to({stored})",
                 # The alignment hint must be on the pointer. `& -16` makes it true, and gives it a separate value.
                 f"{name}_wide = tl.multiple_of(({name}_address & -16).to({stored}), 16)",
             ]
-        misaligned = " | ".join(f"{name}_address" for name in columns if not name.endswith(SCALES))
+        misaligned = " | ".join(f"{name}_address" for name in columns if not name.endswith(SCALES)) or "start"
         if self.spec.has_blocks:
             misaligned += " | (padded != row_length).to(tl.int64)"
         lines += [
             f"wide_length = tl.where((({misaligned}) & 15) == 0, length // {_TILE} * {_TILE}, 0)",
-            *(f"total{term} = tl.zeros({shape}, {self.real})" for term in range(len(program.terms))),
+            *(
+                f"total{column} = tl.full({shape}, {_neutral(op)}, {self.real})"
+                for op, column, _ in program.terms
+            ),
             f"for offset in range(0, wide_length, {_TILE}):",
             *(f"    {line}" for line in self.loop(masked=False)),
             f"for offset in range(wide_length, length, {_TILE}):",
             *(f"    {line}" for line in self.loop(masked=True)),
         ]
-        for term in range(len(program.terms)):
-            place_of_sum = f"partials + {term} * tl.num_programs(0) + chunk"
-            # A skipped step leaves the rule's sums as they were. A weight without a gradient adds zero to the norm.
-            mask = ", mask=length > 0" if skips else ""
-            lines.append(f"tl.store({place_of_sum}, tl.sum(total{term}.to(tl.float64)){mask})")
-        head = f"def {self.stage.__name__}(table, owners, coefficients, width, control, sums, partials):\n"
-        return head + "".join(f"    {line}\n" for line in lines)
+        for op, column, _ in program.terms:
+            place = f"partials + {column} * tl.num_programs(0) + chunk"
+            # A skipped step leaves the totals as they were. A weight without a gradient adds zero to the norm.
+            mask = ", mask=length > 0" if self.skips else ""
+            lines.append(
+                f"tl.store({place}, {'tl.sum' if op == 'sum' else 'largest'}(total{column}.to(tl.float64)){mask})"
+            )
+        return lines
 
     def loop(self, *, masked: bool) -> list[str]:
         def access(name: str) -> tuple[str, str]:
@@ -131,9 +184,10 @@ class _Writer:
             if self.dtypes[name] == torch.bfloat16:
                 value = f"({value}.to(tl.int32, bitcast=True) >> 16)"
             lines.append(f"tl.store({pointers}, {value}.to({_stored(self.dtypes[name])}){mask})")
-        for term, position in enumerate(self.program.terms):
-            value = f"tl.where(inside, v{position}, 0.0)" if masked else f"v{position}"
-            lines.append(f"total{term} += {value}")
+        for op, column, position in self.program.terms:
+            value = f"tl.where(inside, v{position}, {_neutral(op)})" if masked else f"v{position}"
+            combined = f"total{column} + {value}" if op == "sum" else f"larger(total{column}, {value})"
+            lines.append(f"total{column} = {combined}")
         return lines
 
     def indices(self, *, masked: bool) -> list[str]:
@@ -144,7 +198,7 @@ class _Writer:
             return [index, "inside = index < length"] if masked else [index]
         lines = [f"first = {offset} + line * {BLOCK}"]
         if not masked:
-            return [*lines, "index = first + lane"]
+            return [*lines, "index = first + lane", "inside = tl.full(index.shape, 1, tl.int1)"]
         return [
             *lines,
             "place = (start + first) % padded + lane",
@@ -166,10 +220,16 @@ class _Writer:
         match op:
             case "constant":
                 return _constant(instruction)
-            case "coefficient":
+            case "coefficient" | "multiplier":
                 return f"tl.load(coefficients + group * width + {detail})"
-            case "sum":
-                return f"tl.load(sums + {self.spec.sum_count} * tensor + {detail})"
+            case "total":
+                return f"tl.load(totals + {passes_of(self.spec).total_count} * tensor + {detail})"
+            case "scalar":
+                return f"tl.load({self.scalar(detail)}, length > 0, other=0.0).to(tl.float64)"
+            case "numel":
+                return f"tl.load(row + {protocol.NUMEL}).to(tl.float64)"
+            case "inside":
+                return "inside"
             case "factor":
                 return f"tl.load(control + {control.FACTOR})"
             case "rate":
@@ -191,20 +251,28 @@ class _Writer:
                 return "first_counter.to(tl.int32) + index.to(tl.int32)"
             case "block_max":
                 return f"tl.max({operands[0]}, axis=1, keep_dims=True)"
-            case "round_to_half":
+            case "round_to" if detail == torch.float16:
                 return f"{operands[0]}.to(tl.float16).to({self.real})"
+            case "round_to":
+                return f"nearest_bfloat16({operands[0]})"
             case "sqrt" if is_single:
                 return f"tl.sqrt_rn({operands[0]})"
             case "/" if is_single:
                 return f"tl.div_rn({', '.join(operands)})"
-            case "where" | "sqrt" | "exp":
-                return f"tl.{op}({', '.join(operands)})"
+            case "where" | "sqrt" | "fabs":
+                return f"tl.{op.removeprefix('f')}({', '.join(operands)})"
+            case _ if op in (*ROUNDINGS, *LIBRARY, *LIBRARY_OF_TWO):
+                return f"libdevice.{op}({', '.join(operands)})"
         return f" {op} ".join(operands)
 
 
 def _stored(dtype: torch.dtype) -> str:
     """Triton's type in memory. bfloat16 travels as its bits: its codec has rounded it, and every GPU has int16."""
     return "tl.int16" if dtype == torch.bfloat16 else str(dtype).replace("torch.", "tl.")
+
+
+def _neutral(op: str) -> str:
+    return f"float('{REDUCTIONS[op]}')"
 
 
 def _constant(instruction: Instruction) -> str:

@@ -71,6 +71,20 @@ _SOURCES = (
         "weight_decay momentum nesterov ns_coefficients eps ns_steps adjust_lr_fn",
         lacks="safety_factor",
     ),
+    _Source(
+        "torch's NAdam",
+        ("NAdam",),
+        "torch",
+        "betas eps weight_decay momentum_decay",
+        "maximize decoupled_weight_decay",
+    ),
+    _Source(
+        "timm's NvNovoGrad",
+        ("NovoGrad",),
+        "timm",
+        "betas eps weight_decay grad_averaging amsgrad",
+        "decoupled_decay",
+    ),
     _Source("timm's Lion", ("Lion",), "timm", "betas weight_decay", later="maximize", lacks="eps"),
     _Source("apex's FusedLAMB", ("LAMB",), "apex", _LAMB_KEYS, lacks="trust_clip always_adapt"),
 )
@@ -90,9 +104,9 @@ def translate(saved: Sequence[Group], rule: Rule, live: Sequence[Group]) -> list
             f"Besides longstride's own, these can be loaded: {known}."
         )
     (source,) = matching
-    if rule.name not in source.ours:
+    if rule.label.removeprefix("ls.") not in source.ours:
         raise ValueError(
-            f"This state is from {source.name}, so it cannot be loaded into ls.{rule.name}. "
+            f"This state is from {source.name}, so it cannot be loaded into {rule.label}. "
             f"Load it into {' or '.join(f'ls.{name}' for name in source.ours)}."
         )
     return [_translated(group, source, rule, ours) for group, ours in zip(saved, live, strict=True)]

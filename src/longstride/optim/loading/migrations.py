@@ -10,43 +10,50 @@ from torch import Tensor
 from longstride._structure.groups import DEPTH
 from longstride.backends.protocol import STEP
 from longstride.optim import options
-from longstride.optim.loading.saved_form import AVERAGES, OPTIMIZER
-from longstride.rule.contract import GROUP_RULES, Group, Rule
-from longstride.rule.matrices import SECOND_MOMENT, TRANSPOSED
+from longstride.optim.loading.saved_form import OPTIMIZER, state_names
+from longstride.rule.contract import Group, Rule
 from longstride.rule.quantisation import CODES
 from longstride.step import lr_scale, shards
-from longstride.step.counts import APPLIED, SKIPPED
+from longstride.step.groups import APPLIED, SKIPPED
 from longstride.step.learning_rates import Schedule, refuse_if_over
 from longstride.step.lr_scale import LR_SCALE, VERSION, scale_of
 from longstride.step.quantised_state import ORDER
 from longstride.step.state import with_codes_and_scales
 
+TRANSPOSED, SECOND_MOMENT = "transposed", "second_moment"  # As Muon has stored them.
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 # The keys that `param_groups` and `muon_groups` decide. A group whose members have changed keeps its live values.
 _GROUPING_KEYS = ("adapt", "flatten", "row_blocks", TRANSPOSED, DEPTH, LR_SCALE)
 _LR_KEYS = ("lr", "initial_lr", "max_lr", "min_lr")
-_RULE_STATE = (*AVERAGES, SECOND_MOMENT, STEP, ORDER)
 
 
-def migrated(saved: Mapping[str, Any], live: Sequence[Group]) -> dict[str, Any]:
-    """A copy of a state dict that fits the `live` groups. `fit_learning_rates` is the one migration left to do."""
+def migrated(saved: Mapping[str, Any], rule: Rule, live: Sequence[Group]) -> dict[str, Any]:
+    """A copy of a state dict that fits the `live` groups, and in which each group's "rule" is a `Rule`.
+
+    `fit_learning_rates` is the one migration left to do.
+    """
     groups = [dict(group) for group in saved["param_groups"]]
+    live = [group | lr_scale.visible(group) | {"rule": rule.of(group)} for group in live]
+    by_label = {each.label: each for each in (rule, *(group["rule"] for group in live))}
     for group in groups:
         _move_users_optimizer_key(group)
-    return _regrouped({**saved, "param_groups": groups}, [group | lr_scale.visible(group) for group in live])
+        if not str(name := group.get("rule")).startswith(("ls.", "user.")):
+            _move_users_rule_key(rule, group)
+        group["rule"] = by_label.get(str(name)) or rule.of(group)
+    return _regrouped({**saved, "param_groups": groups}, live)
 
 
-def migrate_unpickled(
-    rule: Rule, defaults: Group, groups: Sequence[Group], schedules: Sequence[Schedule | None]
-) -> None:
-    """Change an unpickled optimizer's defaults and groups in place."""
+def migrate_unpickled(rule: Rule, defaults: Group, groups: Sequence[Group], ours: Mapping[str, Any]) -> None:
+    """Change an unpickled optimizer's defaults and groups in place. `ours` is the rest of the pickle."""
     for group in (defaults, *groups):
+        if "cuda_graph" not in ours:  # That key came in the release that let a group name any rule.
+            _move_users_rule_key(rule, group)
         group.update(with_new_options(rule, group))
         _move_users_optimizer_key(group)
     # Releases up to 0.2.0 left an `lr_scale` in the group, for a scheduler to apply.
     with_scale = [
         group
-        for group, schedule in zip(groups, schedules, strict=True)
+        for group, schedule in zip(groups, ours["schedules"], strict=True)
         if schedule is None and type(group.get(LR_SCALE, lr_scale.NEUTRAL)) is not lr_scale.Neutral
     ]
     were_ignored = bool(with_scale) and _scales_were_ignored(groups, [None] * len(groups))
@@ -59,6 +66,12 @@ def migrate_unpickled(
 def with_new_options(rule: Rule, group: Group) -> Group:
     """An option that did not exist when the group was stored takes its dialect's value."""
     return options.resolve(rule, group["dialect"], {}) | rule.of(group).defaults(group["dialect"]) | group
+
+
+def _move_users_rule_key(rule: Rule, group: Group) -> None:
+    """Releases up to 0.2.0 knew only the rule "adamw", and took any other value for the user's own."""
+    if group.get("rule") not in (None, "adamw") and str(group["rule"]).lower() != rule.name.lower():
+        group["user_rule"] = group.pop("rule")
 
 
 def _move_users_optimizer_key(group: Group) -> None:
@@ -75,17 +88,17 @@ def _move_users_optimizer_key(group: Group) -> None:
 def _regrouped(saved: Mapping[str, Any], live: Sequence[Group]) -> dict[str, Any]:
     """Rearrange the saved groups as the live groups are, and drop the state that no longer applies.
 
-    A tensor's state follows the tensor's name. A tensor that has moved between Muon and AdamW starts afresh, with
+    A tensor's state follows the tensor's name. A tensor that has moved to another rule starts afresh, with
     its bias correction. Groups that cannot be rearranged are left as they are, for the caller to refuse.
     """
     groups, state = saved["param_groups"], dict(saved["state"])
     were_not_transposed = {key for group in groups if not group.get(TRANSPOSED) for key in group["params"]}
     if (names := _all_names(groups)) is not None and names == _all_names(live):
-        live_rules = {name: _rule_name(group) for group in live for name in _members(group)}
+        live_rules = {name: group["rule"] for group in live for name in _members(group)}
         for group in groups:
             for name, key in _members(group).items():
-                if key in state and _rule_name(group) != live_rules[name]:
-                    state[key] = _without(state[key], _RULE_STATE)
+                if key in state and group["rule"] is not live_rules[name]:
+                    state[key] = _afresh(state[key], group)
         groups = _rearranged(groups, live) or groups
     if len(groups) == len(live):
         # "transposed" describes the tensors. Earlier releases and other libraries did not save it.
@@ -99,7 +112,7 @@ def _regrouped(saved: Mapping[str, Any], live: Sequence[Group]) -> dict[str, Any
                     # NorMuon averaged over the other side of the matrix.
                     state[key] = _without(state[key], [SECOND_MOMENT])
                 if _has_only_other_rules_state(state[key], group):
-                    state[key] = _without(state[key], _RULE_STATE)
+                    state[key] = _afresh(state[key], group)
     return {**saved, "param_groups": groups, "state": state}
 
 
@@ -127,11 +140,6 @@ def _all_names(groups: Sequence[Group]) -> set[str] | None:
     return names if len(names) == sum(len(group["params"]) for group in groups) else None
 
 
-def _rule_name(group: Group) -> str | None:
-    name = group.get("rule")
-    return name if isinstance(name, str) and name in GROUP_RULES else None
-
-
 def _rearranged(saved: Sequence[Group], live: Sequence[Group]) -> list[Group] | None:
     """None if the saved groups are to stay, as they do if a live group joins tensors whose options differed."""
     keys = {name: key for group in saved for name, key in _members(group).items()}
@@ -150,7 +158,7 @@ def _rearranged(saved: Sequence[Group], live: Sequence[Group]) -> list[Group] | 
 def _options_for(group: Group, live: Sequence[Group], saved: Sequence[Group]) -> Group | None:
     """The options of the saved group that is most like the live `group`, with the live group's exemptions."""
     names = _members(group).keys()
-    same_rule = [each for each in saved if _rule_name(each) == _rule_name(group)]
+    same_rule = [each for each in saved if each["rule"] is group["rule"]]
     if not same_rule:
         return group | {key: saved[0][key] for key in (APPLIED, SKIPPED) if key in saved[0]}
     if not _can_be_joined([each for each in same_rule if not names.isdisjoint(_members(each))]):
@@ -192,14 +200,18 @@ def _has_only_other_rules_state(entry: Mapping[str, Any], group: Group) -> bool:
     torch's distributed checkpointing adds the saved state to the optimizer's own, which is all zeros before the
     first step. A tensor that has changed its rule then has both rules' state, and the former rule's step count.
     """
-    if "ns_steps" not in group and _rule_name(group) is None:
+    if group["rule"].label not in ("ls.Muon", "ls.AdamW"):
         return False
-    own, other = ("exp_avg_sq", "momentum_buffer") if _rule_name(group) else ("momentum_buffer", "exp_avg_sq")
+    own, other = sorted(["exp_avg_sq", "momentum_buffer"], key=group["rule"].state.__contains__, reverse=True)
     if other not in entry and other + CODES not in entry:
         return False
     values = (entry[name] for name in (own, own + CODES) if entry.get(name) is not None)
     wholes = (value.full_tensor() if shards.is_dtensor(value) else value for value in values)
     return all(isinstance(whole, Tensor) and not whole.is_meta and not whole.any() for whole in wholes)
+
+
+def _afresh(entry: Mapping[str, Any], group: Group) -> dict[str, Any]:
+    return _without(entry, {*state_names(group["rule"]), SECOND_MOMENT, STEP, ORDER})
 
 
 def _without(entry: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:

@@ -14,17 +14,16 @@ from longstride.optim import options
 from longstride.optim.loading import foreign, migrations, saved_form
 from longstride.rule.codecs import PRECISION_TENSORS
 from longstride.rule.contract import Group, Rule
-from longstride.rule.matrices import SECOND_MOMENT
 from longstride.rule.options import STATE_DTYPE
 from longstride.rule.quantisation import CODES, SCALES
 from longstride.schedules import shift
 from longstride.step import lr_scale
-from longstride.step.counts import APPLIED, SKIPPED
 from longstride.step.gather import keys_of, label_of
+from longstride.step.groups import APPLIED, SKIPPED
 from longstride.step.learning_rates import Schedule, lr_or_nan
 from longstride.step.lr_scale import LR_SCALE, VERSION
 from longstride.step.quantised_state import ORDER
-from longstride.step.settings import SettingsReader
+from longstride.step.settings import settings_of
 from longstride.step.state import StateForm, with_codes_and_scales
 
 # Other libraries count no steps for a tensor whose whole state is one of these, as it needs no bias correction.
@@ -37,7 +36,7 @@ def read(
     """Return the groups that are to replace the `live` groups, and a copy of the state, keyed by live parameter."""
     saved_form.check_structure(saved)
     is_ours = any(map(saved_form.is_marked, saved["param_groups"]))
-    saved = migrations.migrated(saved, live)
+    saved = migrations.migrated(saved, rule, live)
     _check_same_parameters(saved["param_groups"], live)
     groups = _our_groups(saved, rule) if is_ours else foreign.translate(saved["param_groups"], rule, live)
 
@@ -51,7 +50,7 @@ def read(
                 state[param] = reader.read(param, label, saved["state"][key])
     if not is_ours and (unknown := {str(name) for reader in readers for name in reader.unknown_names}):
         warnings.warn(
-            f"This state also holds {sorted(unknown)}, which is kept but has no effect on ls.{rule.name}'s step.",
+            f"This state also holds {sorted(unknown)}, which is kept but has no effect on {rule.label}'s step.",
             stacklevel=2,
         )
 
@@ -59,13 +58,13 @@ def read(
     counts = [count for reader in readers for count in reader.step_counts]
     if APPLIED in groups[0]:
         counts.append(int(groups[0][APPLIED]))
-    may_have_stepped = any(state.values()) or not rule.state(rule.checked(groups[0]))
+    may_have_stepped = any(state.values()) or not readers[0].formula.state
     if may_have_stepped and not counts:
         _refuse_restarted_schedules(groups, schedules)
     skipped = int(groups[0][SKIPPED]) if is_ours else 0
     for group in groups:
         group |= saved_form.marks(rule, group) | {APPLIED: max(counts, default=0), SKIPPED: skipped}
-    SettingsReader(rule).read(groups)  # This refuses options on which the groups must agree, but do not.
+    settings_of(list(map(rule.of, groups)), groups)  # This refuses options on which the groups must agree.
     migrations.fit_learning_rates(rule, groups, live, schedules)
     return groups, state
 
@@ -97,9 +96,9 @@ def _fit_to_live_group(group: Group, live: Group, rule: Rule) -> None:
         raise ValueError(
             f"The state of a group under {rule.of(group).name} would go to one under {rule.of(live).name}."
         )
-    for key in (STATE_DTYPE, "param_names"):
+    for key in (kept := (STATE_DTYPE, "param_names", "rule")):
         group.pop(key, None)
-    group |= {key: live[key] for key in (STATE_DTYPE, "param_names", *options.HINTS) if key in live}
+    group |= {key: live[key] for key in (*kept, *options.HINTS) if key in live}
     # Distributed checkpoints turn tuples into lists, and a CUDA graph could not follow a change in a list.
     for name, value in saved_form.plain_options(rule, group).items():
         if type(group[name]) is list or name == STATE_DTYPE:
@@ -118,20 +117,25 @@ class _StateReader:
 
     def __init__(self, rule: Rule, group: Group, *, is_foreign: bool) -> None:
         checked = rule.checked(group)
-        self._rule, self._is_foreign, self._needed = rule, is_foreign, rule.state(checked).keys()
-        self._always_needed = rule.state({name: option.default for name, option in rule.options.items()})
-        self._matrices = rule.matrices(checked) if rule.matrices else None
-        self._state_dtype = checked[STATE_DTYPE]
+        self._rule, self._is_foreign, self._state_dtype = rule, is_foreign, checked[STATE_DTYPE]
+        self.formula = rule.formula(checked)
+        self._needed = self.formula.state.keys()
+        # An option that has been turned on since the last step has no state yet.
+        self._always_needed = self._needed & rule.formula(rule.checked(rule.defaults())).state.keys()
         # timm's and apex's LAMB count steps for each group, and not for each tensor.
         self._group_step = group.pop(STEP, None) if is_foreign else None
-        self._known = with_codes_and_scales({*self._needed, *saved_form.AVERAGES})
-        self._known |= {STEP, ORDER, *PRECISION_TENSORS, *([SECOND_MOMENT] if self._matrices else [])}
+        self._known: set[Any] = with_codes_and_scales(saved_form.state_names(rule)) | {
+            STEP,
+            ORDER,
+            *PRECISION_TENSORS,
+        }
+        if self.formula.matrices and self.formula.matrices.vector:
+            self._known.add(self.formula.matrices.vector)
         self.step_counts: list[int] = []
         self.unknown_names: set[Any] = set()
 
     def read(self, param: Tensor, label: str, entry: Mapping[Any, Any]) -> dict[Any, Any]:
-        if self._matrices:
-            self._matrices.split(param.shape, label)  # This refuses saved options that do not fit the shape.
+        form = StateForm(param, label, self._state_dtype, self._rule, self.formula)
         values = {name: value for name, value in entry.items() if name in self._known and value is not None}
         if values and self._is_foreign:
             values = self._with_step_count(label, values)
@@ -140,7 +144,6 @@ class _StateReader:
         )
         if values and self._always_needed and (missing := {*self._always_needed, STEP} - names.keys()):
             raise ValueError(f"This state is damaged: the state of {label} lacks {sorted(missing)}.")
-        form = StateForm(param, label, self._state_dtype, self._rule.squares)
         state: dict[Any, Any] = {}
         for name in names:
             state |= self._copy(form, name, values)
@@ -173,10 +176,7 @@ class _StateReader:
             if not count.is_meta and not 0 <= float(count) < math.inf:
                 raise ValueError(f"The step count of {label} is {value!r}, which is not a count.")
             return {name: count}
-        if self._matrices and name == SECOND_MOMENT:
-            length = self._matrices.moment_length(param.shape, label)
-            return {name: form.second_moment(value, length).clone()}
-        if name + CODES not in values:
+        if name + CODES not in values and name not in (form.vector, *self._rule.scalars):
             if not isinstance(value, Tensor):
                 raise TypeError(f"The saved state {name!r} of {label} is {value!r}, not a tensor.")
             if value.is_complex() != param.is_complex():

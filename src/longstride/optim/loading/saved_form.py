@@ -8,11 +8,11 @@ from torch import Tensor
 
 from longstride._values import as_number
 from longstride.optim import options
-from longstride.rule.contract import Group, Rule
+from longstride.rule.contract import BUILT_IN, Group, Rule
 from longstride.rule.options import STATE_DTYPE
 from longstride.step import lr_scale
 from longstride.step import state as states
-from longstride.step.counts import APPLIED, SKIPPED
+from longstride.step.groups import APPLIED, SKIPPED
 from longstride.step.lr_scale import VERSION
 
 FORMAT_VERSION = 2
@@ -20,16 +20,13 @@ FORMAT_VERSION = 2
 
 OPTIMIZER = "optimizer"
 
-AVERAGES = {
-    "momentum_buffer",
-    "exp_avg",
-    "exp_avg_sq",
-    "max_exp_avg_sq",
-    "exp_avg_slow",
-    "square_avg",
-    "grad_avg",
-}
-"""The elementwise state of all our rules. A tensor keeps such an entry after the option for it is turned off."""
+
+def state_names(rule: Rule) -> set[str]:
+    """The rule's state, and that of all our rules. A tensor keeps an entry after its option or its rule has changed."""
+    return {
+        *rule.state,
+        *(name for each in BUILT_IN.values() for name in each.state if name not in each.scalars),
+    }
 
 
 def marks(rule: Rule, group: Group) -> Group:
@@ -91,8 +88,8 @@ def check_marks(rule: Rule, group: Group) -> None:
         )
     if missing := {VERSION, OPTIMIZER, "dialect", APPLIED, SKIPPED} - group.keys():
         raise ValueError(f"This state is damaged: a group lacks {sorted(missing)}.")
-    if group[OPTIMIZER] != rule.name:
-        raise ValueError(f"This state is from ls.{group[OPTIMIZER]}, not ls.{rule.name}.")
+    if (source := f"{'user' if group['dialect'] is None else 'ls'}.{group[OPTIMIZER]}") != rule.label:
+        raise ValueError(f"This state is from {source}, not {rule.label}.")
     for name in (APPLIED, SKIPPED):
         if not isinstance(group[name], int | Tensor) or group[name] < 0:
             raise ValueError(f"This state is damaged: {name} is {group[name]!r}.")

@@ -1,1 +1,1 @@
-"""The middle stage that orthogonalises matrices: where their directions lie, who works on each, and how."""
+"""The stage for matrices: where their directions lie, which rank works on each, and its replay from a CUDA graph."""

@@ -1,4 +1,4 @@
-"""Checks the weights whose rule orthogonalises, and sorts them into rounds."""
+"""Checks the weights that have a stage for matrices, and sorts them into rounds."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,28 +8,23 @@ from torch import Tensor
 
 from longstride.backends import memory
 from longstride.backends.protocol import Entry, MatrixKernels
-from longstride.rule import codecs
-from longstride.rule.matrices import MatrixOptions
+from longstride.rule.matrices import MatrixStage
 from longstride.step import shards
-from longstride.step.matrices import iteration
 from longstride.step.matrices.rounds import ReplicatedRound, Round, local_rounds
 from longstride.step.matrices.sharded import ShardedRound
 from longstride.step.matrices.stacks import Matrix, StackKey
 from longstride.step.shard_slices import slices_by_rank
 
 
-def matrix_of(entry: Entry, weight: Any, options: MatrixOptions, fused: MatrixKernels | None) -> Matrix:
-    """Raises if the weight cannot be orthogonalised."""
-    if weight.is_complex():
-        raise TypeError(f"Muon takes real matrices, but {entry.label} is {weight.dtype}.")
-    options.split(weight.shape, entry.label)
+def matrix_of(entry: Entry, weight: Any, stage: MatrixStage, fused: MatrixKernels | None) -> Matrix:
+    """Raises if the stage cannot take the weight."""
     local = shards.local(weight)
-    chosen = iteration.choose(options, local.device, fused)
-    dtype = iteration.direction_dtype(options, local.device, codecs.compute_dtype(local.dtype))
-    key = StackKey(tuple(local.shape), _memory_order(local), options, chosen, local.device, dtype)
+    dtype = stage.direction_dtype(local, entry.label)
+    key = StackKey(tuple(local.shape), _memory_order(local), stage, fused, local.device, dtype)
+    length = stage.layout(weight.shape, entry.label).vector_length
     mesh = weight.device_mesh if shards.is_dtensor(weight) else None
     if mesh is None or mesh.size() == 1 or mesh.get_coordinate() is None:
-        return Matrix(entry, key)
+        return Matrix(entry, key, range(length))
     by_place = slices_by_rank(tuple(weight.shape), tuple(mesh.shape), weight.placements)
     place = mesh.mesh.flatten().tolist().index(dist.get_rank())
     # torch gives an empty shard various shapes.
@@ -37,10 +32,10 @@ def matrix_of(entry: Entry, weight: Any, options: MatrixOptions, fused: MatrixKe
         tuple(map(len, by_place[place])) != key.shape and (key.size or all(by_place[place]))
     ):
         raise ValueError(
-            f"Muon cannot tell which part of {entry.label} each rank has: its placements are {weight.placements}, "
+            f"Cannot tell which part of {entry.label} each rank has: its placements are {weight.placements}, "
             f"and this rank has {key.shape} of {tuple(weight.shape)}."
         )
-    return Matrix(entry, key, mesh, by_place)
+    return Matrix(entry, key, range(length), mesh, by_place)
 
 
 def _memory_order(tensor: Tensor) -> tuple[int, ...]:

@@ -1,9 +1,10 @@
 """A round is a set of weights whose directions share a device and a dtype, and are in scratch memory together.
 
-Its buckets run `before`, then the round orthogonalises, and then they run `after`.
+Its buckets run their first pass, then the round runs the stage for matrices, and then they run their last pass.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,16 +12,21 @@ import torch.distributed as dist
 from torch import Tensor
 
 from longstride import _torch
-from longstride.rule.matrices import SECOND_MOMENT
+from longstride.rule import codecs
 from longstride.step.matrices.stacks import Matrix, Stack, by_key, lay_out, room_for
 
 # In elements. A model that is larger takes several rounds, which use the same scratch in turn.
 _LARGEST_ROUND = {"cpu": 1 << 23}
 _LARGEST_ROUND_ELSEWHERE = 1 << 27
 
+Work = Callable[[Sequence[Any]], None]
+"""`Round.transform`, or what takes its place."""
+
 
 class Round:
-    """A round in which this rank orthogonalises all of `stacks`, which lie in `scratch`.
+    """A round in which this rank transforms all of `stacks`, which lie in `scratch`.
+
+    The stage works on a copy of the weights' vectors, so that it touches only the round's own memory.
 
     Attributes:
         directions: Each weight's direction, by the weight's position.
@@ -28,12 +34,59 @@ class Round:
     """
 
     def __init__(self, stacks: Sequence[Stack], scratch: Tensor) -> None:
-        self.scratch, self._stacks = [scratch], stacks
         self.directions = {matrix.entry.position: each for stack in stacks for matrix, each in stack.items()}
+        self._with_vector = [matrix for stack in stacks for matrix in stack.matrices if matrix.entry.vector]
+        lengths = {matrix.entry.position: len(matrix.in_vector) for matrix in self._with_vector}
+        self.vectors = scratch.new_zeros(sum(lengths.values()), dtype=codecs.compute_dtype(scratch.dtype))
+        self._places = dict(zip(lengths, self.vectors.split_with_sizes(list(lengths.values())), strict=True))
+        self.scratch, self.stacks = [scratch, self.vectors], stacks
+        self._groups: Sequence[Any] = ()
 
-    def orthogonalise(self, tensors: Sequence[Any], skip: Tensor | None) -> None:
-        for stack in self._stacks:
-            stack.orthogonalise(tensors, skip)
+    def share(self, own: Sequence[Stack], groups: Sequence[Any], device: torch.device) -> None:
+        """Transform only `own`. The other ranks of `groups`, whose collectives take `device`, transform the rest."""
+        self.stacks, self._groups, self._device = own, groups, device
+        for matrix in (matrix for stack in own for matrix in stack.matrices if matrix.entry.vector):
+            self._vector_of(matrix).fill_(1)
+        self._is_foreign = self.vectors == 0
+        self.scratch.append(self._is_foreign)
+
+    def run(self, work: Work, tensors: Sequence[Any], skip: Tensor | None) -> None:
+        """Replace each direction by the stage's result. If `skip` is not zero on the device, no vector changes."""
+        if not self._with_vector:
+            return work(tensors)
+        present = [matrix.entry for matrix in self._with_vector if not matrix.entry.lacks_grad(tensors)]
+        kept, places = (
+            [tensors[each.slots[each.vector or ""]] for each in present],
+            [self._places[each.position] for each in present],
+        )
+        _torch.copy_all(places, kept)
+        before = self.vectors.clone()
+        work(tensors)
+        if self._groups:  # Every rank gets all the vectors, so that any rank can save them.
+            joined = self.vectors.masked_fill(self._is_foreign, 0).to(self._device)
+            for group in self._groups:
+                dist.all_reduce(joined, group=group)  # All ranks but one add zeros, which is exact.
+            self.vectors.copy_(joined)
+        if skip is not None:
+            self.vectors.copy_(torch.where(skip != 0, before, self.vectors))
+        return _torch.copy_all(kept, places)
+
+    def transform(self, tensors: Sequence[Any] = ()) -> None:
+        """Run the stage on this rank's stacks. Given the step's tensors, it leaves out weights without a gradient."""
+        for matrices, directions in self.stacks:
+            key, stop = matrices[0].key, 0
+            for lacks_grad, run in groupby(matrices, lambda each: tensors and each.entry.lacks_grad(tensors)):
+                start, stop = stop, stop + len(some := list(run))
+                if key.size and not lacks_grad:
+                    parts = [self._vector_of(matrix) for matrix in some if matrix.entry.vector]
+                    vectors = torch.stack(parts) if parts else None
+                    # A caller's autocast would change the dtype of the products.
+                    with torch.autocast(key.device.type, enabled=False):
+                        key.stage.transform(directions[start:stop], vectors, key.order, key.kernels)
+                    _torch.copy_all(parts, [] if vectors is None else list(vectors))
+
+    def _vector_of(self, matrix: Matrix) -> Tensor:
+        return self._places[matrix.entry.position][matrix.in_vector.start : matrix.in_vector.stop]
 
 
 def local_rounds(matrices: Sequence[Matrix]) -> list[Round]:
@@ -50,10 +103,10 @@ def local_rounds(matrices: Sequence[Matrix]) -> list[Round]:
 
 
 class ReplicatedRound(Round):
-    """Every rank of `group` has the same directions. Each orthogonalises a share, and broadcasts its share."""
+    """Every rank of `group` has the same directions. Each transforms a share, and broadcasts its share."""
 
     def __init__(self, matrices: Sequence[Matrix], group: Any) -> None:
-        self._matrices, self._group = matrices, group
+        self._group = group
         ranks = range(dist.get_world_size(group))
         owners = balance(matrices, [ranks] * len(matrices), len(ranks))
         shares: list[list[Matrix]] = [[] for _ in ranks]
@@ -64,58 +117,25 @@ class ReplicatedRound(Round):
         self._by_owner = scratch.split(rooms)
         stacks = list(map(lay_out, shares, self._by_owner))
         super().__init__([stack for each in stacks for stack in each], scratch)
-        self._stacks = stacks[dist.get_rank(group)]
+        self.share(stacks[dist.get_rank(group)], [group], scratch.device)
 
-    def orthogonalise(self, tensors: Sequence[Any], skip: Tensor | None) -> None:
-        super().orthogonalise(tensors, skip)
+    def run(self, work: Work, tensors: Sequence[Any], skip: Tensor | None) -> None:
+        super().run(work, tensors, skip)
         # Shares differ in size, so one all-gather would have to pad each to the largest.
         sending: list[Any] = [
             dist.broadcast(share, group=self._group, group_src=owner, async_op=True)
             for owner, share in enumerate(self._by_owner)
             if len(share)
         ]
-        all_reduce_second_moments(
-            self._matrices, self._stacks, tensors, [self._group], self.scratch[0].device
-        )
-        for work in sending:
-            work.wait()
+        for each in sending:
+            each.wait()
 
 
 def balance(matrices: Sequence[Matrix], candidates: Sequence[Sequence[int]], ranks: int) -> list[int]:
     """Each matrix's owner. The costliest matrix goes first, to whichever candidate has the least work so far."""
-    costs = [matrix.key.options.split(matrix.key.shape).cost for matrix in matrices]
+    costs = [matrix.key.stage.layout(matrix.key.shape).cost for matrix in matrices]
     owners, loads = [0] * len(matrices), [0] * ranks
     for index in sorted(range(len(matrices)), key=lambda index: -costs[index]):
         owners[index] = min(candidates[index], key=loads.__getitem__)
         loads[owners[index]] += costs[index]
     return owners
-
-
-def all_reduce_second_moments(
-    matrices: Sequence[Matrix],
-    own: Sequence[Stack],
-    tensors: Sequence[Any],
-    groups: Sequence[Any],
-    device: torch.device,
-) -> None:
-    """Give every rank the second moments that each matrix's owner has advanced, so that any rank can save them."""
-
-    def with_moments(some: Sequence[Matrix]) -> list[Matrix]:
-        return [
-            each for each in some if SECOND_MOMENT in each.entry.slots and not each.entry.lacks_grad(tensors)
-        ]
-
-    kept = {each.entry.position: tensors[each.entry.slots[SECOND_MOMENT]] for each in with_moments(matrices)}
-    if not kept:
-        return
-    lengths, moments = [len(each) for each in kept.values()], list(kept.values())
-    joined = torch.zeros(sum(lengths), dtype=moments[0].dtype, device=device)
-    places = dict(zip(kept, joined.split(lengths), strict=True))
-    mine = with_moments([matrix for stack in own for matrix in stack.matrices])
-    _torch.copy_all(
-        [places[matrix.entry.position][matrix.moments] for matrix in mine],
-        [matrix.second_moment(tensors) for matrix in mine],
-    )
-    for group in groups:
-        dist.all_reduce(joined, group=group)  # All ranks but one add zeros, which is exact.
-    _torch.copy_all(moments, list(places.values()))

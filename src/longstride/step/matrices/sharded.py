@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from longstride import _torch
-from longstride.step.matrices.rounds import Round, all_reduce_second_moments, balance
+from longstride.step.matrices.rounds import Round, Work, balance
 from longstride.step.matrices.routes import AllToAll, Pair, Route
 from longstride.step.matrices.stacks import Matrix, lay_out, room_for
 from longstride.step.shard_slices import ShardSlice, chunk, overlap, within
 
 
 class _Job(NamedTuple):
-    """What one rank orthogonalises of a tensor: all of it, or some layers of a stack.
+    """What one rank transforms of a tensor: all of it, or some layers of a stack.
 
     Attributes:
-        region: The slice of the tensor that the rank orthogonalises.
+        region: The slice of the tensor that the rank transforms.
         pieces: Each slice that the job has in common with a shard, and the ranks that hold that shard.
     """
 
@@ -35,26 +35,26 @@ class ShardedRound(Round):
         key, mesh = shards[0].key, shards[0].mesh
         scratch = key.new_scratch(room_for(shards))
         super().__init__(lay_out(shards, scratch), scratch)
-        self._shards, self._route, self._device = shards, Route(mesh), torch.device(mesh.device_type)
-        ranks, me = self._route.ranks, self._route.me
+        route, device = Route(mesh), torch.device(mesh.device_type)
+        ranks, me = route.ranks, route.me
         matrices, jobs, own_slices = [], [], []
         for shard in shards:
             by_rank = tuple(region for _, region in sorted(zip(ranks, shard.slices, strict=True)))
             shape = tuple(max(region[dim].stop for region in by_rank) for dim in range(len(by_rank[0])))
-            for job in _jobs(shape, by_rank, shard.key.options.split(shape).is_stack):
+            for job in _jobs(shape, by_rank, shard.key.stage.layout(shape).is_stack):
                 matrices.append(_matrix_in(shard, shape, job.region))
                 jobs.append(job)
                 own_slices.append(by_rank[me])
-        # A matrix that lies whole on some ranks, as experts often do, is orthogonalised on one of those ranks.
+        # A matrix that lies whole on some ranks, as experts often do, is transformed on one of those ranks.
         candidates = [job.pieces[0][1] if len(job.pieces) == 1 else range(len(ranks)) for job in jobs]
         owners = balance(matrices, candidates, len(ranks))
 
         mine = [matrix for matrix, owner in zip(matrices, owners, strict=True) if owner == me]
         self.scratch.append(key.new_scratch(room_for(mine)))
-        self._stacks = lay_out(mine, self.scratch[-1])
-        wholes = {id(matrix): whole for stack in self._stacks for matrix, whole in stack.items()}
+        self.share(lay_out(mine, self.scratch[-1]), route.groups, device)
+        wholes = {id(matrix): whole for stack in self.stacks for matrix, whole in stack.items()}
         kept: dict[int, Tensor] = {}
-        self._there, self._back = (_Transfer(self._route, self._device, key.dtype, kept) for _ in range(2))
+        self._there, self._back = (_Transfer(route, device, key.dtype, kept) for _ in range(2))
         for matrix, job, own_slice, owner in zip(matrices, jobs, own_slices, owners, strict=True):
             for region, holders in job.pieces:
                 sender = owner if owner in holders else holders[owner % len(holders)]
@@ -73,11 +73,10 @@ class ShardedRound(Round):
                     for holder in holders:
                         self._back.outgoing[holder].append(place)
 
-    def orthogonalise(self, tensors: Sequence[Any], skip: Tensor | None) -> None:
+    def run(self, work: Work, tensors: Sequence[Any], skip: Tensor | None) -> None:
         self._there.run()
-        super().orthogonalise(tensors, skip)
+        super().run(work, tensors, skip)
         self._back.run()
-        all_reduce_second_moments(self._shards, self._stacks, tensors, self._route.groups, self._device)
 
 
 @cache
@@ -100,9 +99,8 @@ def _jobs(shape: tuple[int, ...], by_rank: tuple[ShardSlice, ...], is_stack: boo
 
 def _matrix_in(shard: Matrix, shape: tuple[int, ...], region: ShardSlice) -> Matrix:
     key = shard.key._replace(shape=tuple(map(len, region)), order=tuple(range(len(region))))
-    length = key.options.moment_length(shape) or 0
-    moments = slice(length * region[0].start // shape[0], length * region[0].stop // shape[0])
-    return Matrix(shard.entry, key, moments=moments)
+    start, stop = (len(shard.in_vector) * layer // shape[0] for layer in (region[0].start, region[0].stop))
+    return Matrix(shard.entry, key, range(start, stop))
 
 
 class _Transfer:

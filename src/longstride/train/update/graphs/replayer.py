@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longstride import _torch
+from longstride import _cuda_graphs, _torch
 from longstride.train.data.batches import MicroBatch, MicroBatchSpec
 from longstride.train.distributed.cluster import Cluster
 from longstride.train.objective.task import Task
 from longstride.train.support.trees import map_tensors, tensors_of
-from longstride.train.update.graphs import cuda, safety
+from longstride.train.update.graphs import safety
 from longstride.train.update.loss_meter import LossMeter
 
 # Eager updates before the first capture. DDP rearranges its buckets after one update, and times ten.
@@ -49,7 +49,7 @@ class Replayer:
         self, task: Task, loss_meter: LossMeter, cluster: Cluster, *, is_on: bool, insists: bool
     ) -> None:
         self._task, self._loss_meter, self._cluster, self._insists = task, loss_meter, cluster, insists
-        self._pool = cuda.Pool(cluster.device) if is_on else None
+        self._pool = _cuda_graphs.Pool(cluster.device) if is_on else None
         self._warm_up = _WARM_UP if cluster.world_size == 1 else _WARM_UP_OF_DDP
         self._kinds: dict[Any, _PassGraph] = {}
         self._replay_step: Callable[[], None] | None = None
@@ -124,7 +124,7 @@ class Replayer:
 
     def _capture_pass(self, work: Callable[[], None], kind: _PassGraph, batch: MicroBatch) -> None:
         """Run the pass eagerly, and once more from the same state as a graph. The eager result is kept."""
-        task, generator = self._task, cuda.generator(self._cluster.device)
+        task, generator = self._task, _cuda_graphs.generator(self._cluster.device)
         results: dict[str, list[Tensor]] = {
             "loss": [self._loss_meter.running, self._loss_meter.weight],
             "gradients": [param.grad for param in task.parameters() if param.grad is not None],

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from longstride import _cuda_graphs
 from longstride.train.distributed.strategies import Strategy
 from longstride.train.objective.task import Task
 from longstride.train.recipe.keys import Recipe
 from longstride.train.support import seeding
 from longstride.train.support.errors import TrainingError
-from longstride.train.update.graphs import cuda
 from longstride.train.update.optimizer import built_in_base, class_of
 
 # cuDNN and atomic additions round differently each time, and 16-bit activations magnify the difference.
@@ -23,7 +23,7 @@ _DISAGREEMENT_ALLOWED = 0.02
 def wants_graphs(recipe: Recipe, strategy: Strategy) -> bool:
     """Decide from the recipe alone, before anything is built."""
     insists = recipe.cuda_graphs is True
-    if not recipe.cuda_graphs or not (insists or cuda.has_graphs(strategy.cluster.device)):
+    if not recipe.cuda_graphs or not (insists or _cuda_graphs.has_graphs(strategy.cluster.device)):
         return False
     reason = _ruled_out(recipe, strategy)
     if reason is None and not insists:
@@ -43,7 +43,7 @@ def refuse(reason: str, *, insists: bool, is_main: bool) -> None:
 def _ruled_out(recipe: Recipe, strategy: Strategy) -> str | None:
     device, has_ranks = strategy.cluster.device, strategy.cluster.world_size > 1
     reasons = {
-        f"the device is {device.type}": not cuda.has_graphs(device),
+        f"the device is {device.type}": not _cuda_graphs.has_graphs(device),
         strategy.rules_out_graphs: strategy.rules_out_graphs,
         "find_unused_parameters says that the passes may differ": has_ranks and recipe.find_unused_parameters,
         "an outside optimizer takes its learning rate from Python": built_in_base(recipe.optimizer) is None,
@@ -70,7 +70,7 @@ def _not_known_to_be_safe(recipe: Recipe, world_size: int) -> str | None:
 def watch(work: Callable[[], None], what: str, task: Task, device: torch.device) -> str | None:
     """Run `work` eagerly, and see whether it does anything that a replay would leave out or could not do."""
     generators, attributes = seeding.generator_states(), _attributes(task)
-    observed = cuda.observe(work, device)
+    observed = _cuda_graphs.observe(work, device)
     if observed.has_waited:
         return f"{what} waits for the device, as item(), nonzero() and a copy from the host do"
     if seeding.generator_states() != generators:

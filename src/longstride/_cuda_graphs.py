@@ -1,4 +1,4 @@
-"""Every call into CUDA that the trainer's graphs make. Without a GPU, the tests put a recorder in their place."""
+"""Every call into CUDA that our own graphs make. Without a GPU, the tests put a recorder in their place."""
 
 import warnings
 from collections.abc import Callable, Iterator

@@ -18,7 +18,8 @@ from torch.nn import functional
 
 from longstride import _torch
 from longstride.backends.protocol import MatrixKernels
-from longstride.rule.matrices import MatrixOptions, Polynomials
+
+Polynomials = tuple[tuple[float, float, float], ...]
 
 # Rounding errors in the Gram matrix grow with each step, so it is made afresh after 2 steps, then 3, and so on.
 _STEPS_ON_ONE_GRAM = (2, 3)
@@ -28,6 +29,14 @@ _CENTRES = {3: 0.25, 4: 0.5}
 _NEGLIGIBLE = 1e-15
 # Between these sizes, float32 can add up the squares of a matrix without overflow, and loses none that matter.
 _SMALL, _LARGE = 1e-12, 1e12
+
+
+class Guard(NamedTuple):
+    """The options that turn a matrix's norm into its divisor. `ls.Muon` describes them."""
+
+    eps: float
+    eps_clamp: bool
+    safety_factor: float
 
 
 class Iteration(NamedTuple):
@@ -88,14 +97,13 @@ def _cut(polynomials: Polynomials, lengths: tuple[int, ...]) -> Iterator[Polynom
         polynomials = polynomials[length:]
 
 
-def choose(options: MatrixOptions, device: torch.device, fused: MatrixKernels | None) -> Iteration:
+def choose(dtype: torch.dtype | None, device: torch.device, fused: MatrixKernels | None) -> Iteration:
     """The choice depends on the kind of device, and never on a timing, so that a run can be repeated exactly.
 
     A dtype that the options name gets the plain iteration. `fused` is the back end's kernels for float16, if any.
     """
-    if options.dtype is not None:
-        is_half = options.dtype == torch.float16
-        return Iteration(options.dtype, kernels=fused if fused and is_half else MatrixKernels())
+    if dtype is not None:
+        return Iteration(dtype, kernels=fused if fused and dtype == torch.float16 else MatrixKernels())
     # The Gram form is too coarse in bfloat16. It saves work from these aspect ratios on.
     if fused is not None:
         return Iteration(torch.float16, 1.0, fused)
@@ -109,13 +117,7 @@ def choose(options: MatrixOptions, device: torch.device, fused: MatrixKernels | 
     return Iteration(torch.float32, 1.5)
 
 
-def direction_dtype(options: MatrixOptions, device: torch.device, compute_dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which a direction is stored and sent. It is not yet normalised, so float16 could overflow."""
-    is_short = options.dtype == torch.bfloat16 or (options.dtype is None and device.type != "cpu")
-    return torch.bfloat16 if is_short and compute_dtype == torch.float32 else compute_dtype
-
-
-def normalize(matrices: Tensor, options: MatrixOptions, iteration: Iteration) -> Tensor:
+def normalize(matrices: Tensor, options: Guard, iteration: Iteration) -> Tensor:
     """A copy in the iteration's dtype, whose singular values are at most 1. `matrices` may be overwritten."""
     normalized = torch.empty(matrices.shape, dtype=iteration.dtype, device=matrices.device)
     iteration.kernels.cast(matrices, normalized, _divisors(matrices, options, iteration))
@@ -124,7 +126,7 @@ def normalize(matrices: Tensor, options: MatrixOptions, iteration: Iteration) ->
     return normalized
 
 
-def _divisors(matrices: Tensor, options: MatrixOptions, iteration: Iteration) -> Tensor:
+def _divisors(matrices: Tensor, options: Guard, iteration: Iteration) -> Tensor:
     """What to divide each matrix by. A matrix whose squares do not fit its dtype may first be rescaled in place.
 
     The norm is taken here, of the whole matrix, and not from the first stage's sums. Those sums cover all of a
@@ -149,7 +151,7 @@ def _norms(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.linalg.vector_norm(of_rows, dim=1, keepdim=True)
 
 
-def _with_eps(norms: Tensor, eps: float | Tensor, options: MatrixOptions) -> Tensor:
+def _with_eps(norms: Tensor, eps: float | Tensor, options: Guard) -> Tensor:
     if options.safety_factor != 1:
         norms *= options.safety_factor
     return norms.clamp_(min=eps) if options.eps_clamp else norms.add_(eps)  # type: ignore[arg-type]

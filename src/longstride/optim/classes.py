@@ -1,0 +1,186 @@
+"""Makes the class of a rule. Its signature shows each option of the function, and what every optimizer takes."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import ParamsT
+
+from longstride.optim.base import FusedOptimizer, LearningRate
+from longstride.optim.options import HINTS
+from longstride.rule.contract import BUILT_IN, Rule
+from longstride.rule.options import SHARED, GradientOptions, declared_in
+
+
+class _Arguments(NamedTuple):
+    """What a constructor may take beside its rule's options."""
+
+    params: ParamsT
+    foreach: bool | None = None
+    fused: bool | None = None
+    capturable: bool = False
+    differentiable: bool = False
+    process_group: "dist.ProcessGroup | None" = None
+    cuda_graph: bool = True
+    dialect: str = ""
+    backend: str = "auto"
+    state_dtype: str | torch.dtype = "float32"
+    fused_grad_scaler: bool = False
+
+
+_FIRST_ARGS = """    params: Tensors, (name, tensor) pairs, or groups.
+    lr: A number, a tensor or a schedule.
+"""
+_LAST_ARGS = """    maximize: Negate the gradient.
+    grad_multiplier: Multiplies every gradient first.
+    max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
+    clip_grad_value: Then clamp each element of the gradient to plus or minus this.
+    backend: "auto", "portable", "numba" or "triton".
+    state_dtype: "float32", or to save memory "bfloat16" or "int8".
+    fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for the device.
+"""
+
+
+class _Unset:
+    """The default of an option on which dialects differ. With another base class, it also equals torch's default."""
+
+    def __repr__(self) -> str:
+        return "<dialect's>"
+
+
+class _UnsetNumber(float, _Unset): ...
+
+
+class _UnsetTuple(tuple[Any, ...], _Unset): ...
+
+
+class _UnsetFlag(int, _Unset):
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
+_SHOWN: dict[type, Any] = {
+    float: _UnsetNumber,
+    tuple: _UnsetTuple,
+    bool: _UnsetFlag,
+    type(None): lambda _: None,
+}
+
+
+def built_in(
+    like: Any = None,
+    arguments: str = "",
+    optional: Iterable[str] = (),
+    base: type = FusedOptimizer,
+    **fields: Any,
+) -> Callable[[Any], Any]:
+    """`ls.optimizer` for our own optimizers, whose annotations carry the checks of their options.
+
+    Args:
+        like: A class whose rule is to be varied. The decorated class then gives only a name and a docstring.
+        arguments: Further names in the signature, in torch's order. Names after a "*" are keyword-only.
+        fields: Of the `Rule`, as is `optional`. A dialect may also set the default `lr`.
+    """
+
+    def make(source: Any) -> Any:
+        if like is not None:
+            rule = replace(like._rule, name=source.__name__, **fields)
+        else:
+            options = {name: each for name, each in declared_in(source).items() if name != "lr"}
+            rare = {name: options.pop(name) for name in optional}
+            rule = Rule(source.__name__, source, SHARED | options, optional=rare, **fields)
+        BUILT_IN[rule.name.lower()] = rule
+        made = class_of(rule, source, arguments, base)
+        hints = ", ".join(name for name in made._hints if name != "differentiable")
+        last = (
+            f"    {hints}: Accepted as hints, and ignored.\n    differentiable: Must be False.\n"
+            if hints
+            else ""
+        )
+        last += f"    dialect: {', '.join(map(repr, rule.dialects))}. An option left unset takes its dialect's value.\n"
+        args = r"(?m)(?<=^Args:\n)(    .*\n)*"
+        made.__doc__ = re.sub(
+            args, lambda found: _FIRST_ARGS + found[0] + last + _LAST_ARGS, inspect.getdoc(source) or ""
+        )
+        return made
+
+    return make
+
+
+def class_of(
+    rule: Rule, source: Any, arguments: str = "", base: Any = FusedOptimizer
+) -> type[FusedOptimizer]:
+    """A subclass of `base` that has the name, the module and the docstring of `source`."""
+    signature, varying = _signature(rule, arguments)
+
+    def __init__(self: FusedOptimizer, *args: Any, **kwargs: Any) -> None:
+        unknown = {name: kwargs.pop(name) for name in list(kwargs) if name not in signature.parameters}
+        try:
+            (bound := signature.bind(self, *args, **kwargs)).apply_defaults()
+        except TypeError as error:
+            raise TypeError(f"{rule.name}(): {error}") from None
+        given = {
+            name: value
+            for name, value in bound.arguments.items()
+            if name not in varying
+            or not (isinstance(value, _Unset) or value is signature.parameters[name].default)
+        }
+        if "lr" not in given:
+            given["lr"] = rule.dialects.get(str(given["dialect"]), {}).get(
+                "lr", float(signature.parameters["lr"].default)
+            )
+        base.__init__(**given, **unknown)
+
+    __init__.__signature__ = signature  # type: ignore[attr-defined]
+    names = {name: getattr(source, name) for name in ("__module__", "__qualname__", "__doc__")}
+    own = {"_rule": rule, "_hints": [name for name in arguments.split() if name in HINTS]}
+    return type(base)(
+        rule.name, (base,), names | own | {"__init__": __init__, "function": staticmethod(rule.function)}
+    )
+
+
+def _signature(rule: Rule, arguments: str) -> tuple[inspect.Signature, set[str]]:
+    """The constructor's signature, and the options on which the dialects differ."""
+    own = {
+        name: each
+        for name, each in inspect.signature(rule.function).parameters.items()
+        if name in ("lr", *rule.options)
+    }
+    declared = {**own, **inspect.signature(GradientOptions).parameters}
+    declared = {
+        **inspect.signature(_Arguments).parameters,
+        **declared,
+        "lr": own["lr"].replace(annotation=LearningRate),
+    }
+    if None not in rule.dialects:
+        declared["dialect"] = declared["dialect"].replace(default=next(iter(rule.dialects)))
+    more, _, keywords = arguments.partition("*")
+    positional = [
+        "params",
+        "lr",
+        *(name for name in own if own[name].kind != Parameter.KEYWORD_ONLY),
+        *more.split(),
+    ]
+    names = [
+        *positional,
+        *keywords.split(),
+        *own,
+        *SHARED,
+        *["dialect"][None in rule.dialects :],
+        *_Arguments._fields[-3:],
+    ]
+    parameters, varying = [Parameter("self", Parameter.POSITIONAL_OR_KEYWORD)], set()
+    for name in dict.fromkeys(names):
+        default, *others = (dialect.get(name, declared[name].default) for dialect in rule.dialects.values())
+        if any(other != default for other in others):
+            varying.add(name)
+            # A drop-in for a class of torch shows torch's defaults.
+            default = _SHOWN[type(default)](default) if arguments and name in positional else _Unset()
+        kind = Parameter.POSITIONAL_OR_KEYWORD if name in positional else Parameter.KEYWORD_ONLY
+        parameters.append(declared[name].replace(kind=kind, default=default))
+    return inspect.Signature(parameters), varying
