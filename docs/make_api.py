@@ -26,7 +26,7 @@ def signature(name: str, function: Any) -> str:
     shown = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(function).parameters.values()
-        if parameter.name not in ("self", "unknown")
+        if parameter.name != "self"
     ]
     return textwrap.fill(f"{name}{inspect.Signature(shown)}", 110, subsequent_indent="    ")
 

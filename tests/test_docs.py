@@ -155,6 +155,11 @@ def test_the_api_reference_matches_the_docstrings():
     assert read(maker["PAGE"]) == maker["page"](), "Run: python docs/make_api.py"
 
 
+def test_the_stub_matches_the_optimizers():
+    maker = runpy.run_path(str(ROOT / "docs" / "make_stub.py"))
+    assert read(maker["STUB"]) == maker["stub"](), "Run: python docs/make_stub.py"
+
+
 @for_every_page
 def test_prose_is_wrapped_at_120_columns(page):
     prose = [line for line in outside_code_blocks(page).splitlines() if not line.startswith("|")]

@@ -66,7 +66,7 @@ def test_the_command_writes_a_table_a_file_and_a_chart(bench, tmp_path):
 def test_the_hosts_time_is_taken_with_the_launches_counted(bench):
     _, results = bench("--case host --processes 1")
     counts = {row["ours"]: (row["launches"], row["uploads"]) for row in results["rows"]}
-    assert counts == {"SGD": (2, 1), "AdamW": (2, 1), "LARS": (4, 1), "LAMB": (4, 1)}
+    assert counts == {"SGD": (2, 1), "AdamW": (2, 1), "LARS": (4, 1), "LAMB": (4, 1), "Muon": (5, 1)}
 
 
 @pytest.mark.slow

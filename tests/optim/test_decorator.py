@@ -330,7 +330,7 @@ def test_badly_declared_state_is_refused(arguments, message):
         ({}, {"betas": 0.9}, "betas must be like its default"),
         ({"eps": "small"}, {}, "eps must be a number"),
         ({}, {"eps": math.nan}, "eps must be a number"),
-        ({}, {"dialect": "timm"}, "Unknown MyLAMB dialect"),
+        ({}, {"dialect": "timm"}, "Unknown MyLAMB option 'dialect'"),
         ({"rule": Awkward, "weight_decay": 0.1}, {}, "Awkward's function has no such argument"),
     ],
 )

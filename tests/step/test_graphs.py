@@ -14,6 +14,7 @@ import longstride as ls
 from longstride.backends import memory
 from longstride.backends.triton import kernels
 from longstride.step import learning_rates
+from tests.own_optimizers import Awkward
 from tests.support import (
     HAS_GPU,
     OPTIMIZERS,
@@ -126,6 +127,19 @@ def test_replays_follow_a_scheduler_that_writes_a_number_or_a_tensor(as_tensor):
         assert_same(captured.replay(1, first=step), run(reference, 1, first=step))
         for scheduler in schedulers:
             scheduler.step()
+
+
+def test_a_users_optimizer_replays_all_its_passes_and_follows_a_changed_option():
+    optimizers = [Awkward(tensors(backend="triton"), SCHEDULE, backend="triton") for _ in range(2)]
+    for optimizer in optimizers:
+        run(optimizer, 1)
+    graph = capture(optimizers[0])
+    for pull in (0.1, 0.7):
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["pull"] = pull
+        graph.replay()
+        optimizers[1].step()
+    assert_same(*map(params_of, optimizers))
 
 
 def test_a_changed_decay_or_clip_is_honoured_and_a_changed_switch_is_refused():

@@ -65,10 +65,14 @@ def test_a_weight_without_a_gradient_keeps_its_state_and_the_graph(replays):
     assert_near(results(replayed), results(eager), 1e-3)
 
 
-def test_a_new_precision_of_products_gets_a_new_graph(replays, monkeypatch):
+def test_a_new_precision_of_products_gets_a_new_graph(replays):
     run(optimizer := muon(), 3)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    run(optimizer, 1)
+    matmul, before = torch.backends.cuda.matmul, torch.backends.cuda.matmul.fp32_precision
+    matmul.fp32_precision = "tf32"
+    try:
+        run(optimizer, 1)
+    finally:
+        matmul.fp32_precision = before
     assert len(replays) == (1 + 2) + (1 + 1)
 
 

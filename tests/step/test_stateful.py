@@ -52,6 +52,8 @@ OPTIONS = {
     "LAMB": SHARED | ADAM | TRUST | {"max_weight_norm": [None, 2.0]},
     "Lion": SHARED | {"betas": ADAM["betas"]},
     "AdEMAMix": SHARED | {"betas": [(0.9, 0.99, 0.999), (0.5, 0.8, 0.9)], "t_alpha": [None, 5]},
+    "NAdam": SHARED | ADAM | {"momentum_decay": [None, 0.1]},
+    "NovoGrad": SHARED | ADAM | {"amsgrad": [False, True]},
     "Muon": SHARED | {"momentum": [0.5, 0.9], "nesterov": [False, True]},
 }
 # Every dtype and set of switches is one more kernel to compile, so each optimizer takes a share of them.

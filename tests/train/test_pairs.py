@@ -27,6 +27,9 @@ OPTIMIZERS = {
     "muon": {"lr": 0.02, "ns_dtype": "float32", "adamw": {"lr_scale": 0.15}},
     "lion": {"lr": 0.002},
     "ademamix": {"lr": 0.003},
+    "nadam": {"lr": 0.003},
+    "novograd": {"lr": 0.01},
+    "tests.own_optimizers:Adan": {"lr": 0.003, "max_grad_norm": 0.5},
     OUTSIDE: {"lr": 0.003, "max_grad_norm": 0.5},
 }
 FEATURES = {

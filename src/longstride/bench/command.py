@@ -14,10 +14,10 @@ from typing import Annotated, Any
 import torch
 from typer import Option
 
-from longstride import LAMB
 from longstride._messages import unknown
 from longstride.bench import report
 from longstride.bench.cases import CASES, CASES_ON_RANKS
+from longstride.bench.contenders import UsersLAMB
 from longstride.bench.models import SHAPES
 from longstride.bench.session import Session
 from longstride.train.distributed.joining import join_ranks
@@ -131,9 +131,8 @@ def _time_first_step(device: torch.device, threads: int) -> float:
     weights = [torch.ones(shape, device=device) for shape in SHAPES["lenet"]()]
     for weight in weights:
         weight.grad = torch.ones_like(weight)
-    optimizer = LAMB(weights, lr=1e-3)
     start = perf_counter()
-    optimizer.step()
+    UsersLAMB(weights, lr=1e-3).step()
     return perf_counter() - start
 
 

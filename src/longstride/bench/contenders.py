@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -48,6 +49,49 @@ _lars, _larc = partial(ls.LARS, **_LARS, dialect="timm"), partial(ls.LARC, **_LA
 _lamb = partial(ls.LAMB, **_LAMB, dialect="timm")
 _rmsprop, _rmsprop_tf = partial(ls.RMSprop, **_RMSPROP), partial(ls.RMSprop, **_RMSPROP, dialect="tensorflow")
 _clipped_adamw = partial(_adamw, max_grad_norm=1.0)
+
+
+@ls.optimizer(state={"exp_avg": 0.0, "exp_avg_sq": 0.0}, squares=["exp_avg_sq"])
+def UsersLAMB(
+    weight: Tensor,
+    grad: Tensor,
+    state: Any,
+    *,
+    lr: Any,
+    step: Any,
+    betas: Any = (0.9, 0.999),
+    eps: float = 1e-6,
+    weight_decay: float = 0.01,
+) -> Tensor:
+    """LAMB as a user writes it, with no thought for speed."""
+    state.exp_avg = betas[0] * state.exp_avg + (1 - betas[0]) * grad
+    state.exp_avg_sq = betas[1] * state.exp_avg_sq + (1 - betas[1]) * grad**2
+    root = (state.exp_avg_sq / (1 - betas[1] ** step)).sqrt()
+    move = state.exp_avg / (1 - betas[0] ** step) / (root + eps) + weight_decay * weight
+    return weight - lr * weight.norm() / move.norm() * move
+
+
+def _users_lamb_compiled(weights: list[Tensor]) -> Runner:
+    """One compiled graph for all the tensors, which changes the weights and the state in place."""
+    moments = [(torch.zeros_like(weight), torch.zeros_like(weight)) for weight in weights]
+    count = weights[0].new_zeros((), dtype=torch.float64)
+
+    def step() -> None:
+        count.add_(1)
+        for weight, (exp_avg, exp_avg_sq) in zip(weights, moments, strict=True):
+            state = _Moments(exp_avg, exp_avg_sq)
+            weight.copy_(UsersLAMB.function(weight, weight.grad, state, step=count, **_ADAM))
+            exp_avg.copy_(state.exp_avg)
+            exp_avg_sq.copy_(state.exp_avg_sq)
+
+    torch.compiler.reset()
+    return Runner(torch.no_grad()(torch.compile(step, fullgraph=True)))
+
+
+@dataclass
+class _Moments:
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
 
 
 def _from(module: str, name: str, **options: Any) -> Maker:
@@ -152,6 +196,8 @@ CONTENDERS: dict[str, Contender] = {
     "AdamW, bfloat16": Contender(_adamw, bytes_moved=26, dtype=torch.bfloat16),
     "LAMB": Contender(_lamb, bytes_moved=28),
     "LAMB, bfloat16": Contender(_lamb, bytes_moved=26, dtype=torch.bfloat16),
+    "a user's LAMB": Contender(partial(UsersLAMB, **_ADAM), bytes_moved=28),
+    "its function, compiled": Contender(_users_lamb_compiled, _lamb, compiles=True),
     "RMSprop": Contender(_rmsprop, bytes_moved=28),
     "RMSprop, TensorFlow": Contender(_rmsprop_tf, bytes_moved=28),
     **_torch("SGD", _sgd, ("fused", "foreach"), **_SGD),

@@ -69,6 +69,10 @@ SUITES = [
         Comparison("LAMB", ("apex FusedLAMB",)),
     ],
     [
+        Comparison("a user's LAMB", ("LAMB",), 1.1, 1.1),
+        Comparison("a user's LAMB", ("its function, compiled",), 0.5, 0.5),
+    ],
+    [
         Comparison("RMSprop", _both_paths("torch RMSprop"), 1 / 4),
         Comparison("RMSprop, TensorFlow", _both_paths("timm RMSpropTF"), 1 / 4, 1 / 3),
         Comparison("RMSprop, TensorFlow", ("timm RMSpropTF, compiled",), 1.0),
@@ -123,4 +127,4 @@ BYTES_PER_WEIGHT = {_DDP_16: 2.15, "zero2": 5.2, _ZERO2_16: 3.2}
 
 EMPTY = "an empty step"
 # The most kernel launches and uploads in a step without gradient clipping.
-LAUNCHES, UPLOADS = {"SGD": 2, "AdamW": 2, "LARS": 4, "LAMB": 4}, 1
+LAUNCHES, UPLOADS = {"SGD": 2, "AdamW": 2, "LARS": 4, "LAMB": 4, "Muon": 8}, 1

@@ -61,8 +61,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__init__(params, {"lr": lr, **defaults, **hints, "dialect": dialect})
 
     @property
-    def dialect(self) -> str:
-        """The name of the set of defaults."""
+    def dialect(self) -> str | None:
+        """The name of the set of defaults. None in a class of your own."""
         return (self._owner().members or [self.defaults])[0]["dialect"]
 
     @property

@@ -1,6 +1,7 @@
 """Makes the class of a rule. Its signature shows each option of the function, and what every optimizer takes."""
 
 import inspect
+import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import ParamsT
 
 from longstride.optim.base import FusedOptimizer, LearningRate
-from longstride.optim.options import HINTS
+from longstride.optim.options import HINTS, explain
 from longstride.rule.contract import BUILT_IN, Rule
 from longstride.rule.options import SHARED, GradientOptions, declared_in
 
@@ -33,6 +34,7 @@ class _Arguments(NamedTuple):
     fused_grad_scaler: bool = False
 
 
+_POSITIONAL, _KEYWORD = Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY
 _FIRST_ARGS = """    params: Tensors, (name, tensor) pairs, or groups.
     lr: A number, a tensor or a schedule.
 """
@@ -102,7 +104,7 @@ def built_in(
             if hints
             else ""
         )
-        last += f"    dialect: {', '.join(map(repr, rule.dialects))}. An option left unset takes its dialect's value.\n"
+        last += f"    dialect: One of {json.dumps(list(rule.dialects))[1:-1]}. It supplies the options left unset.\n"
         args = r"(?m)(?<=^Args:\n)(    .*\n)*"
         made.__doc__ = re.sub(
             args, lambda found: _FIRST_ARGS + found[0] + last + _LAST_ARGS, inspect.getdoc(source) or ""
@@ -117,70 +119,48 @@ def class_of(
 ) -> type[FusedOptimizer]:
     """A subclass of `base` that has the name, the module and the docstring of `source`."""
     signature, varying = _signature(rule, arguments)
+    shown = signature.parameters
 
     def __init__(self: FusedOptimizer, *args: Any, **kwargs: Any) -> None:
-        unknown = {name: kwargs.pop(name) for name in list(kwargs) if name not in signature.parameters}
-        try:
-            (bound := signature.bind(self, *args, **kwargs)).apply_defaults()
-        except TypeError as error:
-            raise TypeError(f"{rule.name}(): {error}") from None
-        given = {
-            name: value
-            for name, value in bound.arguments.items()
-            if name not in varying
-            or not (isinstance(value, _Unset) or value is signature.parameters[name].default)
-        }
+        for name in sorted(kwargs.keys() - shown.keys()):
+            # These two come back with `type(optimizer)(params, **optimizer.defaults)`.
+            if kwargs.pop(name) is not {"differentiable": False, "dialect": None}.get(name, ...):
+                raise TypeError(explain(rule, name, list(shown)[2:]))
+        (bound := signature.bind(self, *args, **kwargs)).apply_defaults()
+        given = bound.arguments
+        for name in varying:
+            if isinstance(given[name], _Unset) or given[name] is shown[name].default:
+                del given[name]
         if "lr" not in given:
-            given["lr"] = rule.dialects.get(str(given["dialect"]), {}).get(
-                "lr", float(signature.parameters["lr"].default)
-            )
-        base.__init__(**given, **unknown)
+            given["lr"] = rule.dialects.get(str(given["dialect"]), {}).get("lr", shown["lr"].default)
+        base.__init__(**given)
 
     __init__.__signature__ = signature  # type: ignore[attr-defined]
-    names = {name: getattr(source, name) for name in ("__module__", "__qualname__", "__doc__")}
-    own = {"_rule": rule, "_hints": [name for name in arguments.split() if name in HINTS]}
-    return type(base)(
-        rule.name, (base,), names | own | {"__init__": __init__, "function": staticmethod(rule.function)}
-    )
+    members = {name: getattr(source, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"__init__": __init__, "function": staticmethod(rule.function), "_rule": rule}
+    return type(base)(rule.name, (base,), members | {"_hints": [name for name in HINTS if name in arguments]})
 
 
 def _signature(rule: Rule, arguments: str) -> tuple[inspect.Signature, set[str]]:
     """The constructor's signature, and the options on which the dialects differ."""
-    own = {
-        name: each
-        for name, each in inspect.signature(rule.function).parameters.items()
-        if name in ("lr", *rule.options)
-    }
-    declared = {**own, **inspect.signature(GradientOptions).parameters}
-    declared = {
-        **inspect.signature(_Arguments).parameters,
-        **declared,
-        "lr": own["lr"].replace(annotation=LearningRate),
-    }
-    if None not in rule.dialects:
-        declared["dialect"] = declared["dialect"].replace(default=next(iter(rule.dialects)))
-    more, _, keywords = arguments.partition("*")
-    positional = [
-        "params",
-        "lr",
-        *(name for name in own if own[name].kind != Parameter.KEYWORD_ONLY),
-        *more.split(),
-    ]
-    names = [
-        *positional,
-        *keywords.split(),
-        *own,
-        *SHARED,
-        *["dialect"][None in rule.dialects :],
-        *_Arguments._fields[-3:],
-    ]
-    parameters, varying = [Parameter("self", Parameter.POSITIONAL_OR_KEYWORD)], set()
-    for name in dict.fromkeys(names):
+    declared: dict[str, Parameter] = {}
+    for source in (rule.function, GradientOptions, _Arguments):
+        declared |= inspect.signature(source).parameters
+    declared["lr"] = declared["lr"].replace(annotation=LearningRate)
+    declared["dialect"] = declared["dialect"].replace(default=next(iter(rule.dialects)))
+    own, (more, _, keywords) = (
+        [name for name in rule.arguments if name in rule.options],
+        arguments.partition("*"),
+    )
+    positional = ["params", "lr", *(name for name in own if declared[name].kind != _KEYWORD), *more.split()]
+    names = [*positional, *keywords.split(), *own, *SHARED, *([] if None in rule.dialects else ["dialect"])]
+    parameters, varying = [Parameter("self", _POSITIONAL)], set()
+    for name in dict.fromkeys([*names, "backend", "state_dtype", "fused_grad_scaler"]):
         default, *others = (dialect.get(name, declared[name].default) for dialect in rule.dialects.values())
         if any(other != default for other in others):
             varying.add(name)
             # A drop-in for a class of torch shows torch's defaults.
             default = _SHOWN[type(default)](default) if arguments and name in positional else _Unset()
-        kind = Parameter.POSITIONAL_OR_KEYWORD if name in positional else Parameter.KEYWORD_ONLY
+        kind = _POSITIONAL if name in positional else _KEYWORD
         parameters.append(declared[name].replace(kind=kind, default=default))
     return inspect.Signature(parameters), varying

@@ -57,14 +57,7 @@ def resolve(rule: Rule, dialect: str | None, given: Mapping[str, Any]) -> dict[s
     """Every option's value: the given value, or else the dialect's."""
     if not isinstance(dialect, str | None) or dialect not in rule.dialects:
         raise ValueError(unknown(f"{rule.name} dialect", dialect, filter(None, rule.dialects)))
-    options = rule.defaults(dialect)
-    for name, value in given.items():
-        if name == "differentiable" and value is False:
-            continue  # torch adds it to the defaults of every optimizer that is loaded or copied.
-        if name not in options:
-            raise TypeError(_explain(rule, name))
-        options[name] = stored(rule, name, value)
-    return options
+    return rule.defaults(dialect) | {name: stored(rule, name, value) for name, value in given.items()}
 
 
 def refuse_misnamed(rule: Rule, group: Group, dialect: str) -> None:
@@ -81,17 +74,17 @@ def refuse_misnamed(rule: Rule, group: Group, dialect: str) -> None:
             continue
         meant = [_FOREIGN[key][0]] if key in _FOREIGN else get_close_matches(key.lower(), known, 1, 0.87)
         if any(option in known and option not in group for option in meant):
-            advice = _explain(own, key, [*own.optional, *GROUP_OPTIONS, "rule"])
+            advice = explain(own, key, known)
             raise ValueError(
                 f"A parameter group has the key {key!r}, which would have no effect. {advice} If the key is your "
                 f"own, rename it, or also set {meant[0]!r} in the group."
             )
 
 
-def _explain(rule: Rule, name: str, in_group: Iterable[str] = ("lr", STATE_DTYPE)) -> str:
+def explain(rule: Rule, name: str, known: Iterable[str]) -> str:
     ours, dialect = _FOREIGN.get(name, (None, None))
     if ours not in (*rule.options, "lr"):
-        return unknown(f"{rule.name} option", name, [*in_group, *rule.options, "dialect", "backend"])
+        return unknown(f"{rule.name} option", name, known)
     message = f"{rule.name} has no option {name!r}: here it is {ours!r}"
     message += ", with the opposite meaning." if name == "adam_w_mode" else "."
     if dialect in rule.dialects:

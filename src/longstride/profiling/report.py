@@ -5,7 +5,7 @@ from longstride.profiling.trace import DATA, EXCHANGE, OPTIMIZER
 from longstride.train.distributed.strategies import STRATEGIES
 from longstride.train.recipe.keys import Recipe
 from longstride.train.run import Run
-from longstride.train.update.optimizer import built_in_base
+from longstride.train.update.optimizer import fused_base
 
 # The data, the exchange or the optimizer gets advice only if it takes more than this share of an update.
 _LARGE_SHARE = 0.15
@@ -84,7 +84,7 @@ def _for_exchange(run: Run) -> str:
 
 
 def _for_optimizer(run: Run) -> str:
-    if built_in_base(run.recipe.optimizer) is None:
+    if fused_base(run.recipe.optimizer) is None:
         return "Try a built-in optimizer, whose step is fused."
     if run.cluster.world_size > 1 and not run.passes.strategy.shards_weights:
         return 'Set strategy = "zero2", so that each rank steps only its shard.'

@@ -12,7 +12,7 @@ from longstride._messages import unknown
 from longstride.rule.maths import at_least, at_most, where
 from longstride.rule.matrices import MatrixStage
 from longstride.rule.options import STATE_DTYPE, Option, state_dtype
-from longstride.rule.trace import REDUCTIONS, Program, Symbol, load, record, spread
+from longstride.rule.trace import BARRIERS, Program, Symbol, load, record, spread
 from longstride.rule.traced import Traced, TracedState, symbol_of
 
 Options = Mapping[str, Any]
@@ -41,7 +41,7 @@ class Formula(NamedTuple):
 
     @property
     def needs_whole_tensors(self) -> bool:
-        return self.program.uses(*REDUCTIONS, "numel", "matrices")
+        return bool(self.program.find(*BARRIERS, "numel"))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -13,12 +13,8 @@ from longstride.rule.maths import sqrt, where
 from longstride.rule.trace import LIBRARY, LIBRARY_OF_TWO, ROUNDINGS, Symbol, apply, constant, spread
 
 _abs = partial(apply, "fabs")
-_POWERS: dict[float, Callable[[Any], Any]] = {
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    0.5: sqrt,
-}
+_POWERS: dict[float, Any] = {1: lambda x: x, 2: lambda x: x * x, 3: lambda x: x * x * x, 0.5: sqrt}
+_LARGEST = Symbol("largest")
 
 
 def as_float(x: Symbol) -> Any:
@@ -82,22 +78,17 @@ def _lerp(x: Any, end: Any, weight: Any) -> Any:
     return where(is_small, x, end) + where(is_small, weight, weight - 1) * (end - x)
 
 
-def _nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    high, low = (
-        Symbol("largest") if posinf is None else posinf,
-        -Symbol("largest") if neginf is None else neginf,
-    )
-    return where(x != x, nan, where(x == math.inf, high, where(x == -math.inf, low, x)))
+def _nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = _LARGEST, neginf: Any = -_LARGEST) -> Any:
+    return where(x != x, nan, where(x == math.inf, posinf, where(x == -math.inf, neginf, x)))
 
 
 def _norm(x: Any, p: Any = "fro") -> Any:
-    if (order := 2 if p is None or (isinstance(p, str) and p == "fro") else getattr(p, "detail", None)) == 2:
-        return sqrt(_sum(x * x))
-    if not isinstance(order, int | float):
+    order = {"fro": 2}.get(p) if isinstance(p, str) else p.detail if p.op == "coefficient" else None
+    if order is None:
         raise TypeError("Its order must be a number or an option.")
     if order in (0, math.inf, -math.inf):
         return _sum(as_float(x != 0)) if order == 0 else _max(_abs(x)) if order > 0 else _min(_abs(x))
-    return _sum(_abs(x)) if order == 1 else apply("pow", _sum(_pow(_abs(x), p)), 1 / p)
+    return sqrt(_sum(x * x)) if order == 2 else apply("pow", _sum(_pow(_abs(x), p)), 1 / p)
 
 
 def _var(x: Any, *, correction: Any = 1.0, unbiased: Any = None) -> Any:
@@ -159,7 +150,7 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     "std": lambda x, **options: sqrt(_var(x, **options)),
     "norm": _norm,
     "linalg_norm": lambda x: _norm(x),
-    "linalg_vector_norm": lambda x, ord=None: _norm(x, ord),
+    "linalg_vector_norm": lambda x, ord="fro": _norm(x, ord),
     "max amax": partial(_extreme, _maximum, _max),
     "min amin": partial(_extreme, _minimum, _min),
     "count_nonzero": lambda x: _sum(as_float(_mask(x))),

@@ -5,7 +5,7 @@ first pass that computes it, and later passes load it again. That is not done if
 or if a later pass needs its former value.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,12 +15,21 @@ from longstride.rule import codecs, quantisation
 from longstride.rule.contract import MULTIPLIER
 from longstride.rule.maths import where
 from longstride.rule.matrices import DIRECTION
-from longstride.rule.trace import LIBRARY, LIBRARY_OF_TWO, REDUCTIONS, Program, Symbol, constant, load, record
+from longstride.rule.trace import (
+    BARRIERS,
+    LIBRARY,
+    LIBRARY_OF_TWO,
+    REDUCTIONS,
+    Program,
+    Symbol,
+    constant,
+    load,
+    record,
+)
 
 SCRATCH = "_scratch"
 """If a spec has this tensor, it carries a costly value into the last pass, which then need not compute it again."""
 
-_BARRIERS = (*REDUCTIONS, "matrices")
 _COSTLY = {"/", "sqrt", *LIBRARY, *LIBRARY_OF_TWO}
 _SCALED = MULTIPLIER * load("grad")
 GRAD_SQUARES = record("grad_squares", {}, [("sum", 0, _SCALED * _SCALED)])
@@ -63,179 +72,109 @@ class Passes(NamedTuple):
     Attributes:
         each: The passes. The last pass stores the weight, and has no terms.
         finish: It runs once for each tensor after the last pass, and stores the scalars. None without scalars.
-        stats: It computes what `stats()` shows, from the totals and from the scalars after the step.
-        total_count: How many totals a tensor has.
+        between: By position in the formula, what stands for a value that comes from outside a pass, such as a total.
     """
 
-    each: tuple[Program, ...]
-    finish: Program | None
-    stats: Program
-    total_count: int
+    each: tuple[Program, ...] = ()
+    finish: Program | None = None
+    between: Mapping[int, Symbol] = {}
+    total_count: int = 0
 
 
 @cache
 def passes_of(spec: KernelSpec) -> Passes:
-    return (
-        _Cutter(spec).passes() if "weight" in dict(spec.tensors) else Passes((), None, record("stats", {}), 0)
-    )
+    """A spec without a weight is only for the norm of its gradients."""
+    return _Cutter(spec).passes() if "weight" in dict(spec.tensors) else Passes()
 
 
 class _Cutter:
-    """Values are positions in the formula's program."""
+    """A value is a position in the formula's program.
+
+    Attributes:
+        barriers: For each pass, the barriers whose operands it computes. Its maxima come before its sums.
+        stores, when: For each elementwise tensor that is written, its new value, and the pass that stores it.
+    """
 
     def __init__(self, spec: KernelSpec) -> None:
-        self.spec, self.code, self.stores = spec, spec.program.instructions, dict(spec.program.stores)
-        self.codecs = codecs.for_tensors(dict(spec.tensors), spec.quantised)
-        known_from: list[int] = []
+        self.spec, self.program, self.code = spec, spec.program, spec.program.instructions
+        self.codecs: Any = codecs.for_tensors(dict(spec.tensors), spec.quantised)
+        ready: list[int] = []
         for each in self.code:
-            known_from.append(
-                max((known_from[at] for at in each.operands), default=0) + (each.op in _BARRIERS)
-            )
-        self.last = max(known_from)
-        barriers = sorted(
-            (known_from[at] - 1, each.op, at) for at, each in enumerate(self.code) if each.op in _BARRIERS
-        )
-        self.barriers = [[at for index, _, at in barriers if index == each] for each in range(self.last + 1)]
-        self.totals = [at for _, op, at in barriers if op in REDUCTIONS]
-        self.elementwise = {name: at for name, at in self.stores.items() if not self.code[at].uniform}
+            ready.append(max((ready[at] for at in each.operands), default=0) + (each.op in BARRIERS))
+        self.last, found = max(ready), sorted(self.program.find(*BARRIERS), key=lambda at: self.code[at].op)
+        self.barriers = [[at for at in found if ready[at] == index + 1] for index in range(self.last + 1)]
+        self.totals = [at for some in self.barriers for at in some if self.code[at].op in REDUCTIONS]
+        self.stores = {name: at for name, at in self.program.stores if not self.code[at].uniform}
 
     def passes(self) -> Passes:
-        when, cones = self.schedule()
-        if SCRATCH in self.codecs and self.last:
-            shared = [
-                at for at in cones[-2] & cones[-1] if self.code[at].kind == "float" and self.code[at].in_loop
-            ]
-            if costly := [at for at in shared if self.is_costly(at, self.reloaded(when, self.last))]:
-                self.elementwise[SCRATCH] = max(costly)
-                when, _ = self.schedule()
-        values = self.symbols({})
-        scalars = {name: values[self.stores[name]] for name in self.spec.scalars if name in self.stores}
-        each = tuple(self.one_pass(index, when) for index in range(self.last + 1))
-        return Passes(each, record("finish", scalars) if scalars else None, self.stats(), len(self.totals))
+        needed = self.schedule()
+        shared = needed[-2] & needed[-1] if self.last and SCRATCH in self.codecs else ()
+        if costly := list(filter(self.is_costly, shared)):
+            self.stores[SCRATCH] = max(costly)
+            self.schedule()
+        between = {at: Symbol("total", (), column) for column, at in enumerate(self.totals)}
+        largest = constant(torch.finfo(self.spec.compute_dtype).max)
+        between |= dict.fromkeys(self.program.find("largest"), largest)
+        values = self.program.symbols(between)
+        scalars = {name: values[at] for name, at in self.program.stores if name in self.spec.scalars}
+        each = tuple(self.one_pass(index, between) for index in range(self.last + 1))
+        return Passes(each, record("finish", scalars) if scalars else None, between, len(self.totals))
 
-    def cone(self, goals: Iterable[int], given: Collection[int] = ()) -> set[int]:
-        """The values from which `goals` are computed, back to the `given` values and to what earlier passes have left."""
-        found = set(goals)
-        for at in reversed(range(len(self.code))):
-            if at in found and at not in given and self.code[at].op not in _BARRIERS:
-                found.update(self.code[at].operands)
-        return found
-
-    def is_costly(self, value: int, given: Collection[int]) -> bool:
-        computed = [self.code[at] for at in self.cone([value], given) if at not in given]
-        return any(each.op in _COSTLY and each.in_loop for each in computed)
-
-    def reloaded(self, when: Mapping[str, int], index: int) -> dict[int, str]:
-        """The values that a pass can load, because an earlier pass has stored them exactly."""
-        early = [name for name in when if when[name] < index and isinstance(self.codecs[name], codecs.Codec)]
-        return {self.elementwise[name]: name for name in early}
-
-    def schedule(self) -> tuple[dict[str, int], list[set[int]]]:
-        """The pass in which each tensor is stored, and the values that each pass needs."""
-        terms = [[self.code[at].operands[0] for at in barriers] for barriers in self.barriers]
-        when = dict.fromkeys(self.elementwise, self.last)
-        for name, at in self.elementwise.items():
-            if name != "weight" and self.code[at].op != "load":
-                when[name] = next(
-                    (index for index, its in enumerate(terms) if at in self.cone(its)), self.last
-                )
+    def schedule(self) -> list[set[int]]:
+        """Decide `when`, and return the values that each pass then needs."""
+        terms = [[self.code[at].operands[0] for at in some] for some in self.barriers]
+        loads = {at: each.detail for at, each in self.program.find("load").items()}
+        self.when = when = dict.fromkeys(self.stores, self.last)
+        for index in reversed(range(self.last)):
+            computed = self.program.sources(terms[index]) - loads.keys()
+            when |= {name: index for name, at in self.stores.items() if at in computed and name != "weight"}
         while True:
-            goals = [
-                its + [self.elementwise[name] for name in when if when[name] == index]
-                for index, its in enumerate(terms)
-            ]
-            cones = [self.cone(its, self.reloaded(when, index)) for index, its in enumerate(goals)]
-            loads = [
-                (self.code[at].detail, index)
-                for index, cone in enumerate(cones)
-                for at in cone
-                if self.code[at].op == "load"
-            ]
-            if not (too_early := [name for name, index in loads if when.get(name, index) < index]):
-                return when, cones
+            needed, too_early = [], []
+            for index, goals in enumerate(terms):
+                stored = [at for name, at in self.stores.items() if when[name] == index]
+                needed.append(self.program.sources(goals + stored, self.reloaded(index)))
+                too_early += [loads[at] for at in needed[-1] if when.get(loads.get(at, ""), index) < index]
+            if not too_early:
+                return needed
             when |= dict.fromkeys(too_early, self.last)
 
-    def symbols(self, given: Mapping[int, Any]) -> list[Any]:
-        """Every value as a pass sees it. A `given` value is a symbol, or the name of the tensor that holds it."""
-        stored = {
-            name: load(name, "float" if dtype.is_floating_point else "int")
-            for name, dtype in self.spec.tensors
-        }
-        loaded = {name: codec.load(stored) for name, codec in self.codecs.items()}
-        values: list[Any] = []
-        for at, (op, operands, detail, kind, uniform) in enumerate(self.code):
-            if at in given or op in ("load", "matrices"):
-                source = given.get(at, detail if op == "load" else DIRECTION)
-                values.append(loaded[source] if isinstance(source, str) else source)
-            elif op in REDUCTIONS:
-                values.append(Symbol("total", (), self.totals.index(at)))
-            elif op == "largest":
-                values.append(constant(torch.finfo(self.spec.compute_dtype).max))
-            else:
-                values.append(Symbol(op, tuple(values[each] for each in operands), detail, kind, uniform))
-        return values
+    def reloaded(self, index: int) -> dict[int, str]:
+        """The values that a pass can load, because an earlier pass has stored them exactly."""
+        exact = [name for name in self.stores if name not in self.spec.quantised]
+        return {self.stores[name]: name for name in exact if self.when[name] < index}
 
-    def one_pass(self, index: int, when: Mapping[str, int]) -> Program:
-        values, stores, terms = self.symbols(self.reloaded(when, index)), {}, []
-        changed = {name: values[at] for name, at in self.elementwise.items() if when[name] == index}
-        for at in self.barriers[index]:
-            if at in self.totals:
-                terms.append((self.code[at].op, self.totals.index(at), values[self.code[at].operands[0]]))
-            else:
-                changed[DIRECTION] = values[self.code[at].operands[0]]
-        counter = Symbol("counter", kind="int", uniform=False)
-        draws = dict(
-            zip(self.spec.quantised, quantisation.draws(counter, len(self.spec.quantised)), strict=True)
+    def is_costly(self, value: int) -> bool:
+        """Whether the last pass would have to divide or to call a function, for each element of this float."""
+        reloaded = self.reloaded(self.last)
+        computed = [self.code[at] for at in self.program.sources([value], reloaded) - reloaded.keys()]
+        return self.code[value].kind == "float" and any(
+            each.op in _COSTLY and each.in_loop for each in computed
         )
+
+    def one_pass(self, index: int, between: Mapping[int, Symbol]) -> Program:
+        raw = {
+            name: load(name, "float" if its.is_floating_point else "int") for name, its in self.spec.tensors
+        }
+        names = {at: each.detail for at, each in self.program.find("load").items()} | self.reloaded(index)
+        names |= dict.fromkeys(self.program.find("matrices"), DIRECTION)
+        values = self.program.symbols(
+            {at: self.codecs[name].load(raw) for at, name in names.items()} | {**between}
+        )
+        changed = {name: values[at] for name, at in self.stores.items() if self.when[name] == index}
+        operands = {at: values[self.code[at].operands[0]] for at in self.barriers[index]}
+        for at in operands.keys() - self.totals:
+            changed[DIRECTION] = operands[at]
+        terms = [
+            (self.code[at].op, self.totals.index(at), operands[at]) for at in operands if at in self.totals
+        ]
+
+        stores: dict[str, Symbol] = {}
+        draws = quantisation.draws(Symbol("counter", kind="int", uniform=False), len(self.spec.quantised))
         for name, value in changed.items():
-            codec: Any = self.codecs[name]
-            if isinstance(codec, quantisation.Blocks):  # The padding must not set its block's scale.
+            if isinstance(
+                self.codecs[name], quantisation.Blocks
+            ):  # The padding must not set its block's scale.
                 value = where(Symbol("inside", kind="bool", uniform=False), value, 0.0)
-            stores |= codec.store(value, draws[name]) if name in draws else codec.store(value)
+            draw = [draws[self.spec.quantised.index(name)]] if name in self.spec.quantised else []
+            stores |= self.codecs[name].store(value, *draw)
         return record("after" if index == self.last else "before", stores, terms)
-
-    def stats(self) -> Program:
-        """What the function has assigned, or else what its norms show. Former values of scalars are gone by then."""
-        found = {name[1:]: at for name, at in self.stores.items() if name.startswith("_")}
-        scalars = {
-            at: Symbol("scalar", (), name) for name, at in self.stores.items() if name in self.spec.scalars
-        }
-        values = self.symbols(scalars)
-        stats = {name: values[at] for name, at in found.items()}
-        if not found:
-            found, stats = self.inferred(scalars)
-        former = {
-            at for at, each in enumerate(self.code) if each.op == "scalar" and each.detail in self.stores
-        }
-        return record(
-            "stats", {name: stats[name] for name in stats if not former & self.cone([found[name]], scalars)}
-        )
-
-    def inferred(self, given: Mapping[int, Any]) -> tuple[dict[str, int], dict[str, Any]]:
-        """The weight's norm, the only other norm, and the only factor on elements that depends on both, without lr."""
-        code, norms = self.code, {"weight_norm": [], "update_norm": []}  # type: ignore[var-annotated]
-        for at, each in enumerate(code):
-            term = (
-                code[code[each.operands[0]].operands[0]]
-                if each.op == "sqrt" and code[each.operands[0]].op == "sum"
-                else each
-            )
-            if term is not each and term.op == "*" and term.operands[0] == term.operands[1]:
-                norms["weight_norm" if code[term.operands[0]].detail == "weight" else "update_norm"].append(
-                    at
-                )
-        found = {name: its[0] for name, its in norms.items() if len(its) == 1}
-        lr = where(Symbol("rate") == 0, 1.0, Symbol("rate"))
-        rates = {at: lr for at, each in enumerate(code) if each.op == "rate"}
-        values = self.symbols({**given, **rates})
-        stats = {name: values[at] for name, at in found.items()}
-        factors = [each.operands[0] for each in code if each.op == "spread" and each.kind == "float"]
-        if (
-            len(found) == 2
-            and len(factors := [at for at in factors if self.cone([at]) >= {*found.values()}]) == 1
-        ):
-            found["trust_ratio"], factor = factors[0], values[factors[0]]
-            stats["trust_ratio"] = Symbol(
-                "fabs", (factor / lr if self.cone(factors) & rates.keys() else factor,)
-            )
-        return found, stats

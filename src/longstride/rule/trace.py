@@ -1,6 +1,6 @@
 """Records arithmetic on symbols as a straight-line program, for a back end to translate."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +16,8 @@ LIBRARY_OF_TWO = ("pow", "fmod", "atan2", "hypot", "copysign")
 
 REDUCTIONS = {"sum": 0.0, "max": float("-inf")}
 """The operations over a whole tensor, each with its result for no elements."""
+BARRIERS = (*REDUCTIONS, "matrices")
+"""The operations whose results only a later pass can use."""
 
 _RESULT_KINDS: dict[str, Any] = dict.fromkeys(COMPARISONS, "bool") | {"bits": "int", "from_bits": "float"}
 
@@ -101,13 +103,28 @@ class Program(NamedTuple):
         stores = [name for name, position in self.stores if not self.instructions[position].uniform]
         return list(dict.fromkeys([*loads, *stores]))
 
-    def uses(self, *ops: str) -> bool:
-        return any(instruction.op in ops for instruction in self.instructions)
+    def find(self, *ops: str) -> dict[int, Instruction]:
+        """By position, the instructions that do one of these operations."""
+        return {at: each for at, each in enumerate(self.instructions) if each.op in ops}
+
+    def sources(self, goals: Iterable[int], given: Collection[int] = ()) -> set[int]:
+        """The positions from which `goals` are computed, back to the `given` positions and to the `BARRIERS`."""
+        found = set(goals)
+        for at, each in reversed(list(enumerate(self.instructions))):
+            if at in found and at not in given and each.op not in BARRIERS:
+                found.update(each.operands)
+        return found
+
+    def symbols(self, given: Mapping[int, Symbol]) -> list[Any]:
+        """Each instruction as a symbol again, with the `given` symbols in their positions."""
+        values: list[Symbol] = []
+        for at, each in enumerate(self.instructions):
+            operands = tuple(values[operand] for operand in each.operands)
+            values.append(given[at] if at in given else Symbol(each.op, operands, *each[2:]))
+        return values
 
 
-def record(
-    name: str, stores: Mapping[str, Symbol], terms: Sequence[tuple[str, int, Symbol]] = (), given: Any = None
-) -> Program:
+def record(name: str, stores: Mapping[str, Symbol], terms: Sequence[Any] = (), given: Any = None) -> Program:
     """The instructions that `stores` and `terms` depend on, without repetitions.
 
     `given` has a list for each operation whose details are to stay out of the program. The details are appended to

@@ -1,6 +1,6 @@
 """What an optimizer's function gets in place of tensors. It notes each operation, and refuses what cannot be fused."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NoReturn, Self
 
@@ -29,11 +29,11 @@ _WHOLE = "Any other tensor belongs in the state, and a reduction goes over the w
 _SAME_DTYPE = "the dtype of the weight's arithmetic"
 
 
-def _refuse(name: str, *_: Any) -> NoReturn:
-    supported = "Build it from the functions that docs/writing-an-optimizer.md lists."
-    raise TypeError(
-        _WAYS_OUT.get(name, f"{name!r} is not among the functions that can be fused. {supported}")
+def _refuse(name: str) -> NoReturn:
+    general = (
+        f"{name!r} is not among the functions that can be fused. Build it from those that the manual lists."
     )
+    raise TypeError(_WAYS_OUT.get(name, general))
 
 
 class Traced:
@@ -43,10 +43,7 @@ class Traced:
         is_number: Whether it comes only from lr, step and `numel`. Like a Python number, it never changes in place.
     """
 
-    __array_ufunc__, __hash__ = (
-        None,
-        object.__hash__,
-    )  # The first makes NumPy's numbers leave operators to us.
+    __array_ufunc__ = None  # NumPy's numbers then leave their operators to us.
     dtype, device = _SAME_DTYPE, torch.device("cpu")
 
     def __init__(self, symbol: Symbol, is_number: bool = False) -> None:
@@ -80,9 +77,7 @@ class Traced:
 
     def to(self, dtype: Any = _SAME_DTYPE) -> "Traced":
         if not isinstance(dtype, Traced) and dtype not in (_SAME_DTYPE, torch.float32):
-            raise TypeError(
-                "The step chooses dtypes and devices. Turn a mask into numbers with .to(grad.dtype)."
-            )
+            raise TypeError("The step chooses dtypes and devices. Convert a mask with .to(grad.dtype).")
         return self if self.symbol.kind == "float" else _call("clone", self)
 
     float = type_as = to
@@ -103,35 +98,32 @@ def _call(name: str, *args: Any, **kwargs: Any) -> Traced:
     is_number = function is FUNCTIONS["numel"] or all(each.is_number for each in traced)
     if name == "add" and not is_number and [each.symbol.kind for each in traced] == ["bool", "bool"]:
         function = FUNCTIONS["or"]
-    if (
-        function is FUNCTIONS["div"]
-        and len(traced) == len(args) == 2
-        and args[1].is_number
-        and not args[0].symbol.uniform
-    ):
+    divides = function is FUNCTIONS["div"] and len(traced) == len(args) == 2
+    if divides and args[1].is_number and not args[0].symbol.uniform:
         # As torch does on a GPU. It spares every element a division by a bias correction.
         function, args = FUNCTIONS["mul"], (args[0], 1 / args[1])
-    operands = [each if isinstance(each, str | None) else symbol_of(each) for each in args]
-    kwargs = {key: each for key, each in kwargs.items() if each is not None and (key, each is False) != ("keepdim", True)}
-    named = {key: each if isinstance(each, str) else symbol_of(each) for key, each in kwargs.items()}
+    if kwargs.get("keepdim") is False:  # `torch.norm` hands on all its defaults.
+        del kwargs["keepdim"]
+    named = {key: _operand(each) for key, each in kwargs.items() if each is not None}
+    operands = list(map(_operand, args))
     try:
         return Traced(function(*operands, **named), is_number)
     except TypeError:
         raise TypeError(f"{name!r} cannot be fused with these arguments. {_WHOLE}") from None
 
 
-def _define(name: str, method: Callable[..., Any]) -> None:
-    setattr(Traced, f"__{name}__", method)
+def _operand(value: Any) -> Any:
+    return value if isinstance(value, str | None) else symbol_of(value)
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
-    _define(f"r{_name}", lambda self, other, name=_name: _call(name, other, self))
-    _define(f"i{_name}", lambda self, other, name=_name: self._in_place(name, other))
-    _define(_name, lambda self, other, name=_name: _call(name, self, other))
+    setattr(Traced, f"__{_name}__", lambda self, other, name=_name: _call(name, self, other))
+    setattr(Traced, f"__r{_name}__", lambda self, other, name=_name: _call(name, other, self))
+    setattr(Traced, f"__i{_name}__", lambda self, other, name=_name: self._in_place(name, other))
 for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"):
-    _define(_name, lambda self, *other, name=_name: _call(name, self, *other))
+    setattr(Traced, f"__{_name}__", lambda self, *other, name=_name: _call(name, self, *other))
 for _name in ("bool", "float", "int", "index", "matmul", "rmatmul", "getitem", "setitem", "len", "iter"):
-    _define(_name, lambda self, *_, name=_name: _refuse(name))
+    setattr(Traced, f"__{_name}__", lambda self, *_, name=_name: _refuse(name))
 
 
 class TracedState:
@@ -144,9 +136,7 @@ class TracedState:
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._before:
-            raise AttributeError(
-                f"{unknown('state', name, self._before)} Declare it in ls.optimizer(state=...)."
-            )
+            raise AttributeError(f"{unknown('state', name, self._before)} Declare it in the decorator.")
         return vars(self).setdefault(name, Traced(self._before[name]))
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -33,7 +33,7 @@ class StateForm:
     def __init__(self, param: Tensor, label: str, state_dtype: str, rule: Rule, formula: Formula) -> None:
         self.param, self.label, self._rule, self._local = param, label, rule, shards.local(param)
         self.storage, self.reason = quantised_state.storage_of(param, state_dtype)
-        self._needed, self.is_counted = formula.state, bool(formula.state) or formula.program.uses("step")
+        self._needed, self.is_counted = formula.state, bool(formula.state or formula.program.find("step"))
         self.vector = formula.matrices.vector if formula.matrices else None
         self._plain_shapes: dict[Any, tuple[int, ...]] = dict.fromkeys(rule.scalars, ())
         if formula.matrices:  # This also refuses options that do not fit the shape.

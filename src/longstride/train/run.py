@@ -30,7 +30,7 @@ from longstride.train.update.average import WeightAverage
 from longstride.train.update.graphs.replayer import Replayer
 from longstride.train.update.graphs.safety import wants_graphs
 from longstride.train.update.loss_meter import LossMeter
-from longstride.train.update.optimizer import built_in_base
+from longstride.train.update.optimizer import fused_base
 from longstride.train.update.passes import Passes
 from longstride.train.update.skipping import Skipper
 from longstride.train.update.updater import FusedUpdater, OutsideUpdater, Updater
@@ -135,7 +135,7 @@ def build_run(
     buildable = (
         recipe if saved_recipe is None else without_unmatched_patterns(recipe, saved_recipe, task.model)
     )
-    kind = OutsideUpdater if built_in_base(recipe.optimizer) is None else FusedUpdater
+    kind = OutsideUpdater if fused_base(recipe.optimizer) is None else FusedUpdater
     updater = kind(buildable, timeline, schedule, task, scaler, strategy.replicas)
 
     workers = cluster.share_of(recipe.workers)

@@ -81,8 +81,16 @@ def test_a_replayed_run_and_its_resumption_equal_the_eager_one(tmp_path, on_devi
     assert_same_weights(tmp_path / "resumed", tmp_path / "eager", TOLERANCE)
 
 
-def test_muon_replays_as_it_runs_eagerly(tmp_path, on_device):
-    recipe = table(optimizer={"name": "muon", "lr": 0.02, "second_moment": "row", "adamw": {"lr_scale": 0.1}})
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        {"name": "muon", "second_moment": "row", "adamw": {"lr_scale": 0.1}},
+        {"name": "tests.own_optimizers:Adan"},
+    ],
+    ids=["muon", "own"],
+)
+def test_muon_and_a_users_optimizer_replay_as_they_run_eagerly(tmp_path, on_device, optimizer):
+    recipe = table(optimizer=optimizer | {"lr": 0.02})
     for name in (False, True):
         assert run(tmp_path / str(name), on_device(recipe, cuda_graphs=name))["cuda_graphs"] == name
     assert_same_run(tmp_path / "True", tmp_path / "False")

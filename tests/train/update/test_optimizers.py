@@ -85,7 +85,8 @@ def test_the_tracker_gets_each_row_of_the_metrics_file(tmp_path, monkeypatch):
         ({"name": "torch.optim:NAdam", "eps": -1}, "Cannot build the optimizer.*epsilon"),
         ({"name": "torch.optim:NAdam", "max_grad_norm": 0}, "must be a number above 0"),
         ({"name": "torch.optim:LBFGS", "no_decay": []}, "needs a closure"),
-        ({"name": "nadam"}, "such as torch.optim:NAdam"),
+        ({"name": "radam"}, "such as torch.optim:RAdam"),
+        ({"name": "muon", "adamw": {"rule": "lion", "eps": 0.1}}, "Unknown option in adamw 'eps'"),
         ({"name": "sgd", "lr_scales": {"embeding": 2}}, "Did you mean 'embedding'"),
     ],
 )
@@ -129,6 +130,33 @@ def test_a_subclass_of_our_optimizer_trains_and_resumes_as_that_optimizer(tmp_pa
         outcome = run(tmp_path / "subclass", recipe | keys)
     assert_same_weights(tmp_path / "subclass", tmp_path / "ours", 1e-3)
     assert outcome["backend"] == expected["backend"]
+
+
+def test_a_class_from_the_decorator_trains_resumes_and_logs_as_ours_does(tmp_path):
+    shared = {"lr": 0.05, "max_grad_norm": 0.3, "weight_decay": 0.1, "no_adapt": [], "betas": [0.8, 0.9]}
+    recipe = table(epochs=1, schedule=SCHEDULES)
+    expected = run(tmp_path / "ours", recipe | {"optimizer": {"name": "lamb"} | shared})
+    for max_steps in (2, None):
+        keys = {"optimizer": {"name": "tests.own_optimizers:MyLAMB"} | shared, "max_steps": max_steps}
+        outcome = run(tmp_path / "own", recipe | keys)
+    assert_same_weights(tmp_path / "own", tmp_path / "ours", 1e-5)
+    assert outcome["backend"] == expected["backend"]
+    ratios = [logged(tmp_path / name, "trust_ratio/0.weight") for name in ("own", "ours")]
+    assert ratios[0] == pytest.approx(ratios[1], rel=1e-4) != {}
+
+
+@pytest.mark.parametrize(
+    ("rule", "saved"), [("NAdam", "ls.NAdam"), ("tests.own_optimizers:Adan", "user.Adan")]
+)
+def test_muons_other_tensors_follow_the_rule_that_the_recipe_names(tmp_path, rule, saved):
+    muon = {"name": "muon", "lr": 0.02, "adamw": {"rule": rule, "lr": 0.002, "eps": 1e-6}}
+    for name, max_steps in [("unbroken", None), ("resumed", 2), ("resumed", None)]:
+        run(tmp_path / name, table(optimizer=muon, schedule=SCHEDULES, epochs=1, max_steps=max_steps))
+    assert_same_weights(tmp_path / "resumed", tmp_path / "unbroken")
+    groups = torch.load(max((tmp_path / "resumed/checkpoints").glob("step-*.pt")))["optimizer"][
+        "param_groups"
+    ]
+    assert [group.get("rule") for group in groups] == [None, saved, saved]
 
 
 def test_a_model_with_a_compiled_part_resumes(tmp_path):

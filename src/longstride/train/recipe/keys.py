@@ -114,7 +114,7 @@ class DataTable(Table):
 
 
 class OptimizerTable(Table):
-    option_marks: ClassVar = {"backend": {MAY_CHANGE}, "state_dtype": {MAY_CHANGE}}
+    option_marks: ClassVar = {key: {MAY_CHANGE} for key in ("backend", "state_dtype", "cuda_graph")}
 
     lr: Annotated[Real, Field(ge=0)] | None = None
     """The base learning rate, which the schedule starts from."""

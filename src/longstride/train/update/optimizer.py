@@ -21,6 +21,7 @@ BUILT_IN = {
     for name, value in vars(ls).items()
     if isinstance(value, type) and issubclass(value, torch.optim.Optimizer)
 }
+_FUSED = ls.SGD.__mro__[1]
 # The keys of Muon's table that are arguments of `ls.muon_groups`, and select parameters.
 MUON_PATTERN_KEYS = ("no_muon", "row_blocks")
 
@@ -30,15 +31,15 @@ def class_of(table: OptimizerTable) -> Any:
         return plugins.find("optimizer", table.name, {})
     if table.name not in BUILT_IN:
         raise TrainingError(
-            unknown("optimizer", table.name, BUILT_IN) + " Or name a class, such as torch.optim:NAdam."
+            unknown("optimizer", table.name, BUILT_IN) + " Or name a class, such as torch.optim:RAdam."
         )
     return BUILT_IN[table.name]
 
 
-def built_in_base(table: OptimizerTable) -> Any:
-    """The built-in optimizer that the recipe's class is or inherits from. None for an outside optimizer."""
+def fused_base(table: OptimizerTable) -> Any:
+    """The class, ours or made by `ls.optimizer`, that the recipe's class is or inherits from. Otherwise None."""
     ancestors = getattr(class_of(table), "__mro__", ())
-    return next((each for each in ancestors if each in BUILT_IN.values()), None)
+    return next((each for each in ancestors if issubclass(each, _FUSED) and "function" in vars(each)), None)
 
 
 def clip_left_to_trainer(table: OptimizerTable) -> float | None:
@@ -68,13 +69,13 @@ def build_optimizer(
     options, loss_groups = table.options, _loss_groups(loss_parameters or {})
     if clip_left_to_trainer(table) is not None:
         del options["max_grad_norm"]
-    if (base := built_in_base(table)) is None:
+    if (base := fused_base(table)) is None:
         return _build_outside(table, options, model, loss_groups, stand_in)
 
-    for key in options.keys() & Recipe.model_fields.keys():
+    for key in (options.keys() & Recipe.model_fields.keys()) - inspect.signature(base).parameters.keys():
         raise TrainingError(unknown_option("optimizer", key, []))
     # A user's own class gets its text exactly as it was written.
-    options = _as_arguments(options, folds_text=class_of(table) is base)
+    options = _as_arguments(options, folds_text=class_of(table) in BUILT_IN.values())
     if may_skip_steps and _takes(table, "fused_grad_scaler"):
         # Without this, the host waits for the device to learn whether it must skip the step.
         options.setdefault("fused_grad_scaler", True)
@@ -97,7 +98,7 @@ def build_optimizer(
 
 def check_optimizer(table: OptimizerTable, schedule: ScheduleFunction) -> None:
     """Raise for any mistake in the table that does not depend on the model."""
-    dropped = MUON_PATTERN_KEYS if built_in_base(table) is ls.Muon else ()
+    dropped = MUON_PATTERN_KEYS if fused_base(table) is ls.Muon else ()
     kept = {key: value for key, value in table.options.items() if key not in dropped}
     without_patterns = OptimizerTable(name=table.name, lr=table.lr, no_decay=[], no_adapt=[], **kept)
     build_optimizer(without_patterns, nn.Linear(2, 2, bias=False), schedule)
@@ -107,7 +108,7 @@ def _takes(table: OptimizerTable, name: str) -> bool:
     """Whether the optimizer has this argument. A subclass of ours may hand it on through `**options`."""
     parameters = inspect.signature(class_of(table)).parameters
     hands_on = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return name in parameters or (hands_on and built_in_base(table) is not None)
+    return name in parameters or (hands_on and fused_base(table) is not None)
 
 
 def _loss_groups(params: Mapping[str, nn.Parameter]) -> list[dict[str, Any]]:
@@ -161,7 +162,9 @@ def _adamw_options(adamw: Any, muon_lr: float | None) -> dict[str, Any]:
     """The table `optimizer.adamw`. Its `lr` becomes a multiple of Muon's, so that one schedule moves both."""
     if not isinstance(adamw, dict):
         raise TypeError(f"adamw must be a table of AdamW's options, not {adamw!r}.")
-    known = {"lr", "lr_scale", *inspect.signature(ls.AdamW).parameters} - {"params", "unknown"}
+    rule = class_of(OptimizerTable(name=adamw.get("rule", "adamw")))
+    adamw = adamw if rule is ls.AdamW else adamw | {"rule": rule}
+    known = {"lr", "lr_scale", "rule", *inspect.signature(rule).parameters} - {"params"}
     for key in adamw.keys() - known:
         raise ValueError(unknown("option in adamw", key, sorted(known)))
     if "lr" not in adamw:
@@ -178,4 +181,5 @@ def _as_arguments(value: Any, folds_text: bool) -> Any:
         return {key: _as_arguments(item, folds_text) for key, item in value.items()}
     if isinstance(value, list):
         return tuple(value)
-    return value.strip().lower() if folds_text and isinstance(value, str) else value
+    # A `module:Class` keeps its case.
+    return value.strip().lower() if folds_text and isinstance(value, str) and ":" not in value else value

@@ -35,8 +35,8 @@ def _scheduler_of(option: str, optimizer: Any, recipe: Recipe, timeline: Timelin
             )
 
     def schedule_of(group: dict[str, Any]) -> ScheduleFunction | None:
-        if option == "momentum" and group.get("rule") == "adamw":
-            return None  # The AdamW groups inside Muon keep their own betas.
+        if option == "momentum" and "rule" in group:
+            return None  # The other rules' groups inside Muon keep their own betas.
         ratio = value_in(group) / default
         return lambda step: ratio * schedule(step)
 

@@ -186,10 +186,11 @@ class Updater(ABC):
 
 
 class FusedUpdater(Updater):
-    """Our optimizers and their subclasses follow the learning rate's schedule, and count their own updates."""
+    """Fused optimizers and their subclasses follow the learning rate's schedule, and count their own updates."""
 
     def describe(self) -> tuple[str, str]:
-        return f"{type(self.optimizer).__name__} ({self.optimizer.dialect})", self.optimizer.backend
+        name, dialect = type(self.optimizer).__name__, self.optimizer.dialect
+        return f"{name} ({dialect})" if dialect else name, self.optimizer.backend
 
     def backends_used(self) -> str:
         return "+".join(self.optimizer.backends_used)

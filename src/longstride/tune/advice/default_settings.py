@@ -16,6 +16,8 @@ _TABLES: dict[str, dict[str, Any]] = {
     "adamw": {"lr": 5e-3, **_BETAS, "weight_decay": 0.01},
     "ademamix": {"lr": 3e-3, "weight_decay": 0.01},
     "lamb": {"lr": 0.02, **_BETAS, "weight_decay": 0.01},
+    "nadam": {"lr": 5e-3, **_BETAS, "weight_decay": 0.01, "decoupled_weight_decay": True},
+    "novograd": {"lr": 0.02, "betas": [0.9, 0.25], "weight_decay": 1e-3},
     "lion": {"lr": 1e-3, "weight_decay": 0.1},
     "muon": {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.01, "adamw": {"lr_scale": 0.3, **_BETAS}},
 }

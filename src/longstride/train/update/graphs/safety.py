@@ -14,7 +14,7 @@ from longstride.train.objective.task import Task
 from longstride.train.recipe.keys import Recipe
 from longstride.train.support import seeding
 from longstride.train.support.errors import TrainingError
-from longstride.train.update.optimizer import built_in_base, class_of
+from longstride.train.update.optimizer import class_of, fused_base
 
 # cuDNN and atomic additions round differently each time, and 16-bit activations magnify the difference.
 _DISAGREEMENT_ALLOWED = 0.02
@@ -46,7 +46,7 @@ def _ruled_out(recipe: Recipe, strategy: Strategy) -> str | None:
         f"the device is {device.type}": not _cuda_graphs.has_graphs(device),
         strategy.rules_out_graphs: strategy.rules_out_graphs,
         "find_unused_parameters says that the passes may differ": has_ranks and recipe.find_unused_parameters,
-        "an outside optimizer takes its learning rate from Python": built_in_base(recipe.optimizer) is None,
+        "an outside optimizer takes its learning rate from Python": fused_base(recipe.optimizer) is None,
         "noise_scale keeps its sums in Python": recipe.noise_scale,
         "activation_checkpointing saves the generator's state on the host": recipe.activation_checkpointing,
     }
@@ -57,7 +57,7 @@ def _not_known_to_be_safe(recipe: Recipe, world_size: int) -> str | None:
     advice = "Set cuda_graphs = true to use them, or false to silence this"
     own_code = {"model": recipe.model.name, "loss": recipe.loss.name}
     # torch wraps the step of each class for its hooks.
-    if unwrap(class_of(recipe.optimizer).step) is not unwrap(built_in_base(recipe.optimizer).step):
+    if unwrap(class_of(recipe.optimizer).step) is not unwrap(fused_base(recipe.optimizer).step):
         own_code["optimizer"] = recipe.optimizer.name
     for kind, name in own_code.items():
         if ":" in name and not name.startswith(("torch.nn:", "torch.nn.functional:")):
