@@ -131,8 +131,9 @@ def _time_first_step(device: torch.device, threads: int) -> float:
     weights = [torch.ones(shape, device=device) for shape in SHAPES["lenet"]()]
     for weight in weights:
         weight.grad = torch.ones_like(weight)
+    optimizer = UsersLAMB(weights, lr=1e-3)
     start = perf_counter()
-    UsersLAMB(weights, lr=1e-3).step()
+    optimizer.step()
     return perf_counter() - start
 
 

@@ -74,7 +74,7 @@ def UsersLAMB(
 def _users_lamb_compiled(weights: list[Tensor]) -> Runner:
     """One compiled graph for all the tensors, which changes the weights and the state in place."""
     moments = [(torch.zeros_like(weight), torch.zeros_like(weight)) for weight in weights]
-    count = weights[0].new_zeros((), dtype=torch.float64)
+    count = weights[0].new_zeros(())  # In float64, the compiled step takes much longer.
 
     def step() -> None:
         count.add_(1)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from longstride.rule.maths import sqrt, where
-from longstride.rule.trace import LIBRARY, LIBRARY_OF_TWO, ROUNDINGS, Symbol, apply, constant, spread
+from longstride.rule.trace import LIBRARY, LIBRARY_OF_TWO, Symbol, apply, constant, spread
 
 _abs = partial(apply, "fabs")
 _POWERS: dict[float, Any] = {1: lambda x: x, 2: lambda x: x * x, 3: lambda x: x * x * x, 0.5: sqrt}
@@ -105,7 +105,7 @@ _min, _mean = lambda x: -_max(-x), lambda x: _sum(x) / _numel(x)
 
 # A key lists the names that torch has for one function.
 _BY_NAMES: dict[str, Callable[..., Any]] = {
-    **{name: partial(apply, name) for name in (*LIBRARY, *LIBRARY_OF_TWO, *ROUNDINGS, "sqrt")},
+    **{name: partial(apply, name) for name in (*LIBRARY, *LIBRARY_OF_TWO, "floor", "ceil", "trunc", "sqrt")},
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "mul")},
     "add": lambda x, other, *, alpha=None: x + _times(alpha, other),
     "sub": lambda x, other, *, alpha=None: x - _times(alpha, other),

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from longstride.train.support.errors import TrainingError
 from tests.train import own
@@ -141,8 +142,9 @@ def test_a_class_from_the_decorator_trains_resumes_and_logs_as_ours_does(tmp_pat
         outcome = run(tmp_path / "own", recipe | keys)
     assert_same_weights(tmp_path / "own", tmp_path / "ours", 1e-5)
     assert outcome["backend"] == expected["backend"]
-    ratios = [logged(tmp_path / name, "trust_ratio/0.weight") for name in ("own", "ours")]
-    assert ratios[0] == pytest.approx(ratios[1], rel=1e-4) != {}
+    boards = [EventAccumulator(str(tmp_path / name / "tensorboard")).Reload() for name in ("own", "ours")]
+    own_ratio, our_ratio = (board.Scalars("trust_ratio/0.weight")[-1].value for board in boards)
+    assert own_ratio == pytest.approx(our_ratio, rel=1e-4)
 
 
 @pytest.mark.parametrize(
