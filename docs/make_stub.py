@@ -7,7 +7,6 @@ import inspect
 import re
 import textwrap
 from pathlib import Path
-from typing import Annotated, get_args, get_origin
 
 import longstride as ls
 
@@ -28,7 +27,6 @@ ALIASES, MAY_BE_TENSORS = {"params": "ParamsT", "lr": "LearningRate"}, ("betas",
 
 def argument(parameter: inspect.Parameter) -> str:
     name, kind, default = parameter.name, parameter.annotation, parameter.default
-    kind = get_args(kind)[0] if get_origin(kind) is Annotated else kind
     text = getattr(kind, "__forward_arg__", None) or inspect.formatannotation(kind).replace(
         "collections.abc.", ""
     )

@@ -31,7 +31,16 @@ ELEMENTWISE = [
     *(f"({{n}} {op} {{a}})" for op in ("+", "-", "*", "/", "%", "<", ">=")),
     *(f"({{a}} ** {power})" for power in (0, 1, 2, 3, 4, 0.5, -0.5, -1, -2, 1.5)),
     *(f"(({{a}} > 0) {op} ({{b}} < 1))" for op in "&|^+*"),
-    *("(-{a})", "(+{a})", "abs({a})", "(0.3 ** {a})", "(~({a} > {n}))", "{a}.bool()", "{a}.copysign({n})"),
+    *(
+        "((torch.ones_like({a}) > 0) & ({b} > 0))",
+        "(-{a})",
+        "(+{a})",
+        "abs({a})",
+        "(0.3 ** {a})",
+        "(~({a} > {n}))",
+        "{a}.bool()",
+        "{a}.copysign({n})",
+    ),
     *("{a}.add({b}, alpha={n})", "torch.sub({a}, {b}, alpha={n})", "{a}.clone().mul_({b}).add_({n})"),
     *("{a}.addcmul({b}, {c}, value={n})", "torch.addcdiv({a}, {b}, {c})", "{a}.lerp({b}, 0.25)"),
     *(
@@ -40,7 +49,13 @@ ELEMENTWISE = [
         "torch.clip({a}, max={n})",
         "{a}.clamp(min={b}, max={c})",
     ),
-    *("torch.where({a} > {b}, {c}, {n})", "{a}.where({b} != 0, {c})", "{a}.masked_fill({b} < 0, {n})"),
+    *(
+        "torch.where({a} > {b}, {c}, {n})",
+        "{a}.where({b} != 0, {c})",
+        "torch.tensor(2.0).where({a} > 0, {b}.data)",
+        "(torch.tensor(2.0) / {a})",
+        "{a}.masked_fill({b} < 0, {n})",
+    ),
     *(
         "{a}.nan_to_num(1.0, 2.0, -3.0)",
         "torch.zeros_like({a})",

@@ -19,6 +19,7 @@ from longstride.bench import cases, models
 from longstride.optim.muon.iteration import Iteration
 from tests.ranks import DEVICE, folder, from_all_ranks, line, on_ranks, whole
 from tests.support import assert_near, assert_same, give_gradients, run, tensors
+from tests.train import recorder
 
 pytestmark = pytest.mark.minimums
 
@@ -228,3 +229,30 @@ def test_muon_is_timed_on_ranks():
         patch.setitem(models.MATRICES, DEVICE, {"two": lambda: [(8, 24), (12, 12)]})
         rows = list(cases.CASES_ON_RANKS["muon"](cases.Session(torch.device(DEVICE), 1, compiled=False)))
     assert [row["ours"] for row in rows] == ["Muon, sharded", "Muon, replicated"]
+
+
+@on_ranks(2)
+def test_replays_leave_the_collectives_outside_and_equal_eager_steps():
+    def result(is_sharded, cuda_graph):
+        model = Net().to(DEVICE)
+        model = fully_shard(model, mesh=line()) if is_sharded else model
+        options = {"ns_dtype": "auto", "backend": "triton", "process_group": dist.group.WORLD}
+        optimizer = optimizer_of(model, **options, cuda_graph=cuda_graph)
+        weights = train(model, optimizer, range(3))
+        return [
+            *weights,
+            *(state["second_moment"] for state in optimizer.state.values() if "second_moment" in state),
+        ]
+
+    def refuse_collectives(graph, function, *arguments, **options):
+        assert "c10d" not in str(function)
+        return record(graph, function, *arguments, **options)
+
+    record = recorder.Graph.__torch_dispatch__
+    with pytest.MonkeyPatch.context() as patch:
+        if DEVICE == "cpu":
+            recorder.install(patch)
+            patch.setattr(recorder.Graph, "__torch_dispatch__", refuse_collectives)
+        for is_sharded in (False, True):
+            assert_same(result(is_sharded, cuda_graph=True), result(is_sharded, cuda_graph=False))
+    assert DEVICE == "cuda" or recorder.counts == {"captures": 2, "replays": 2 * (1 + 2)}

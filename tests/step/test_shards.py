@@ -58,7 +58,7 @@ def one_process(name, steps, **changes):
 
 def assert_same_stats(optimizer, reference):
     for key, stats in reference.stats().items():
-        assert optimizer.stats()[key] == pytest.approx(stats, rel=1e-4)
+        assert list(optimizer.stats()[key]) == [each and pytest.approx(each, rel=1e-4) for each in stats]
 
 
 @contextmanager

@@ -15,21 +15,13 @@ from longstride.backends.protocol import STEP, Bucket
 from longstride.rule import maths
 from longstride.rule.trace import LIBRARY, LIBRARY_OF_TWO, Program
 
+_IN_TORCH = (*LIBRARY, *LIBRARY_OF_TWO, "floor", "ceil", "trunc", "sqrt", "where")
 OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv},
-    **{
-        "&": operator.and_,
-        "|": operator.or_,
-        "^": operator.xor,
-        "<<": operator.lshift,
-        ">>": operator.rshift,
-    },
+    **{"&": operator.and_, "|": operator.or_, "^": operator.xor},
+    **{"<<": operator.lshift, ">>": operator.rshift, "rint": torch.round, "fabs": torch.abs},
     **{"<": torch.lt, "<=": torch.le, ">": torch.gt, ">=": torch.ge, "==": torch.eq, "!=": torch.ne},
-    **{
-        name: getattr(torch, name)
-        for name in (*LIBRARY, *LIBRARY_OF_TWO, "floor", "ceil", "trunc", "sqrt", "where")
-    },
-    **{"rint": torch.round, "fabs": torch.abs},
+    **{name: getattr(torch, name) for name in _IN_TORCH},
     **{name: getattr(maths, name) for name in ("bits", "from_bits", "block_max")},
 }
 _DTYPES = {"int": torch.int32, "bool": torch.bool}
@@ -46,7 +38,8 @@ class PerTensor:
 
     def values(self, program: Program, states: Sequence[Mapping[str, Any]]) -> list[Any]:
         """By position, with None for the other values. `states` has each entry's step counter and scalars, if any."""
-        coefficients, control = self._buffers.coefficients[self._groups], self._buffers.control
+        # Without the slice, XLA compiles one graph for the steps that upload, and another for the other steps.
+        coefficients, control = self._buffers.coefficients[0:][self._groups], self._buffers.control
         ones = torch.ones_like(self._numels)
         values: list[Any] = []
         for op, operands, detail, kind, uniform in program.instructions:

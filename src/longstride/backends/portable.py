@@ -1,6 +1,5 @@
 """The back end for every device and layout: it interprets the passes with torch, and reads nothing to the host."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -33,29 +32,29 @@ class PortableBucket(Bucket):
         self._present = {}
         for row, entry in enumerate(self.entries if tensors else ()):
             if not entry.lacks_grad(tensors):
-                self._present[row] = (
-                    entry.named_tensors(tensors),
-                    {name: tensors[slot] for name, slot in entry.slots.items()},
-                )
+                named = {name: tensors[slot] for name, slot in entry.slots.items()}
+                self._present[row] = entry.named_tensors(tensors), named
 
     def grad_squares(self, *, per_entry: bool) -> Tensor:
         return self._run_pass(GRAD_SQUARES, interpreter.steps_of(GRAD_SQUARES), None)[:, 0]
 
     def run(self, index: int | None = None, *, may_skip: bool) -> None:
-        skip, count = self.buffers.control[SKIP] != 0 if may_skip else None, len(self.passes.each)
-        for each in range(count) if index is None else [index]:
-            for _, named in self._present.values() if each == 0 and self.spec.counted else ():
+        skip = self.buffers.control[SKIP] != 0 if may_skip else None
+        indices = range(len(self.passes.each)) if index is None else [index]
+        if indices[0] == 0 and self.spec.counted:
+            for _, named in self._present.values():
                 named[STEP].add_(1 if skip is None else ~skip)
+        for each in indices:
             program = self.passes.each[each]
             totals = self._run_pass(program, self._steps[each], skip)
             if program.terms:
                 self.totals[:, program.terms[0][1] : program.terms[-1][1] + 1] = totals
-            if each == count - 1 and self.passes.finish is not None:
-                values = self.per_tensor.values(self.passes.finish, self._states())
-                for name, position in self.passes.finish.stores:
-                    for row, (_, named) in self._present.items():
-                        new = values[position][row]
-                        named[name].copy_(new if skip is None else torch.where(skip, named[name], new))
+        if indices[-1] == len(self.passes.each) - 1 and self.passes.finish is not None:
+            values = self.per_tensor.values(self.passes.finish, self._states())
+            for name, position in self.passes.finish.stores:
+                for row, (_, named) in self._present.items():
+                    new = values[position][row]
+                    named[name].copy_(new if skip is None else torch.where(skip, named[name], new))
 
     def _states(self) -> list[dict[str, Tensor]]:
         return [self._present[row][1] if row in self._present else {} for row in range(len(self.entries))]
@@ -69,25 +68,23 @@ class PortableBucket(Bucket):
                 spread[position] = (vector.to(self._compute_dtype) if kind == "float" else vector).unbind()
         neutral = [self.totals.new_full((), REDUCTIONS[op]) for op, _, _ in program.terms]
         totals = [list(neutral) for _ in self.entries]
+        copied = [at for _, at in program.stores if program.instructions[at].op == "load"]
         for row in self._present:
+            numbers, its_totals = {at: each[row] for at, each in spread.items()}, totals[row]
             for part in self._parts(row, program):
-                values = interpreter.run_steps(
-                    steps, {at: each[row] for at, each in spread.items()}, part.given
-                )
+                values = interpreter.run_steps(steps, numbers, part.given)
                 for place, (op, _, position) in enumerate(program.terms):
-                    total, found = (
-                        totals[row][place],
-                        part.reduced(op, values[position]).to(self.totals.dtype),
+                    found = part.reduced(op, values[position]).to(self.totals.dtype)
+                    its_totals[place] = (torch.add if op == "sum" else torch.maximum)(
+                        its_totals[place], found
                     )
-                    totals[row][place] = total + found if op == "sum" else torch.maximum(total, found)
                 # A value that is only loaded is still the memory of a tensor that may be written first.
-                stores = {
-                    name: values[at].clone() if program.instructions[at].op == "load" else values[at]
-                    for name, at in program.stores
-                }
-                for name, value in stores.items():
+                for at in copied:
+                    values[at] = values[at].clone()
+                for name, at in program.stores:
+                    new = values[at]
                     part.write(
-                        name, value if skip is None else torch.where(skip, part.given("load", name), value)
+                        name, new if skip is None else torch.where(skip, part.given("load", name), new)
                     )
         return torch.stack([torch.stack(each) for each in totals]) if program.terms else None
 
@@ -114,9 +111,9 @@ class _Part:
 
     def reduced(self, op: str, terms: Tensor) -> Tensor:
         terms = terms.expand_as(next(iter(self._views.values())))
-        return (
-            terms.sum() if op == "sum" else terms.amax() if terms.numel() else terms.new_full((), -math.inf)
-        )
+        if not terms.numel():
+            return terms.new_full((), REDUCTIONS[op])
+        return terms.sum() if op == "sum" else terms.amax()
 
     def write(self, name: str, value: Tensor) -> None:
         self._views[name].copy_(value)

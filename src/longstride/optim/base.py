@@ -44,17 +44,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         rule, dialect, replicas = self._rule, given.pop("dialect", None), given.pop("process_group", None)
         if not isinstance(replicas, dist.ProcessGroup | None):
             raise TypeError(f"process_group must be a group that this rank is in, not {replicas!r}.")
-        setup = Setup(
-            BackendSelector(given.pop("backend")),
-            replicas,
-            switch("cuda_graph", given.pop("cuda_graph", True)),
-        )
+        replays = switch("cuda_graph", given.pop("cuda_graph", True))
+        setup = Setup(BackendSelector(given.pop("backend")), replicas, replays)
         self._start(Groups(), setup, switch("fused_grad_scaler", given.pop("fused_grad_scaler")))
-        state_dtype = options.stored(rule, STATE_DTYPE, given.pop(STATE_DTYPE))
         hints = {name: given.pop(name) for name in self._hints}
-        defaults = options.resolve(rule, dialect, given) | (
-            {} if state_dtype == "float32" else {STATE_DTYPE: state_dtype}
-        )
+        defaults = options.resolve(rule, dialect, given)
+        if defaults[STATE_DTYPE] == "float32":
+            del defaults[STATE_DTYPE]
         partial_views.check_zero_redundancy(defaults["max_grad_norm"])
         schedule = new_group.as_schedule(lr)
         lr = options.stored(rule, "lr", lr) if schedule is None else new_group.FirstRate(schedule)

@@ -1,12 +1,11 @@
 """Makes the class of a rule. Its signature shows each option of the function, and what every optimizer takes."""
 
 import inspect
-import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from inspect import Parameter
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 import torch
 import torch.distributed as dist
@@ -66,20 +65,11 @@ class _UnsetFlag(int, _Unset):
         return repr(bool(self))
 
 
-_SHOWN: dict[type, Any] = {
-    float: _UnsetNumber,
-    tuple: _UnsetTuple,
-    bool: _UnsetFlag,
-    type(None): lambda _: None,
-}
+_SHOWN: Any = {float: _UnsetNumber, tuple: _UnsetTuple, bool: _UnsetFlag, type(None): lambda _: None}
 
 
 def built_in(
-    like: Any = None,
-    arguments: str = "",
-    optional: Iterable[str] = (),
-    base: type = FusedOptimizer,
-    **fields: Any,
+    like: Any = None, arguments: str = "", optional: Any = (), base: type = FusedOptimizer, **fields: Any
 ) -> Callable[[Any], Any]:
     """`ls.optimizer` for our own optimizers, whose annotations carry the checks of their options.
 
@@ -98,17 +88,12 @@ def built_in(
             rule = Rule(source.__name__, source, SHARED | options, optional=rare, **fields)
         BUILT_IN[rule.name.lower()] = rule
         made = class_of(rule, source, arguments, base)
-        hints = ", ".join(name for name in made._hints if name != "differentiable")
-        last = (
-            f"    {hints}: Accepted as hints, and ignored.\n    differentiable: Must be False.\n"
-            if hints
-            else ""
-        )
-        last += f"    dialect: One of {json.dumps(list(rule.dialects))[1:-1]}. It supplies the options left unset.\n"
-        args = r"(?m)(?<=^Args:\n)(    .*\n)*"
-        made.__doc__ = re.sub(
-            args, lambda found: _FIRST_ARGS + found[0] + last + _LAST_ARGS, inspect.getdoc(source) or ""
-        )
+        dialects, last = ", ".join(f'"{name}"' for name in rule.dialects), ""
+        if hints := ", ".join(name for name in made._hints if name != "differentiable"):
+            last = f"    {hints}: Accepted as hints, and ignored.\n    differentiable: Must be False.\n"
+        last += f"    dialect: Whose values the unset options take: {dialects}.\n{_LAST_ARGS}"
+        own_args, docstring = r"(?m)(?<=^Args:\n)(    .*\n)*", inspect.getdoc(source) or ""
+        made.__doc__ = re.sub(own_args, lambda found: _FIRST_ARGS + found[0] + last, docstring)
         return made
 
     return make
@@ -148,10 +133,8 @@ def _signature(rule: Rule, arguments: str) -> tuple[inspect.Signature, set[str]]
         declared |= inspect.signature(source).parameters
     declared["lr"] = declared["lr"].replace(annotation=LearningRate)
     declared["dialect"] = declared["dialect"].replace(default=next(iter(rule.dialects)))
-    own, (more, _, keywords) = (
-        [name for name in rule.arguments if name in rule.options],
-        arguments.partition("*"),
-    )
+    own = [name for name in rule.arguments if name in rule.options]
+    more, _, keywords = arguments.partition("*")
     positional = ["params", "lr", *(name for name in own if declared[name].kind != _KEYWORD), *more.split()]
     names = [*positional, *keywords.split(), *own, *SHARED, *([] if None in rule.dialects else ["dialect"])]
     parameters, varying = [Parameter("self", _POSITIONAL)], set()
@@ -162,5 +145,7 @@ def _signature(rule: Rule, arguments: str) -> tuple[inspect.Signature, set[str]]
             # A drop-in for a class of torch shows torch's defaults.
             default = _SHOWN[type(default)](default) if arguments and name in positional else _Unset()
         kind = _POSITIONAL if name in positional else _KEYWORD
-        parameters.append(declared[name].replace(kind=kind, default=default))
+        hint = declared[name].annotation
+        hint = get_args(hint)[0] if get_origin(hint) is Annotated else hint
+        parameters.append(Parameter(name, kind, default=default, annotation=hint))
     return inspect.Signature(parameters), varying

@@ -19,8 +19,6 @@ from longstride.step.groups import APPLIED, SKIPPED
 from longstride.step.lr_scale import VERSION
 from longstride.step.quantised_state import ORDER
 
-_Function = Callable[..., Any]
-_Made = type[FusedOptimizer]
 _TAKEN_OPTIONS = {
     *SHARED,
     *GROUP_OPTIONS,
@@ -30,9 +28,9 @@ _TAKEN_OPTIONS = {
     "params",
     "param_names",
     "rule",
-    "optimizer",
+    "weight",
 }
-_TAKEN_OPTIONS |= {"dialect", "backend", "fused_grad_scaler", "process_group", "cuda_graph", "unclamped_grad"}
+_TAKEN_OPTIONS |= {"optimizer", "dialect", "backend", "fused_grad_scaler", "process_group", "cuda_graph"}
 _TAKEN_STATE = {"weight", "grad", STEP, ORDER, *PRECISION_TENSORS}
 
 
@@ -42,7 +40,7 @@ def optimizer(
     squares: Iterable[str] = (),
     exact: Iterable[str] = (),
     scalars: Iterable[str] = (),
-) -> Callable[[_Function], _Made]:
+) -> Callable[[Callable[..., Any]], type[FusedOptimizer]]:
     """A decorator that makes a fused optimizer's class from a function in plain torch.
 
     The function takes `(weight, grad, state, *, lr)`, assigns to the attributes of `state`, and returns the new
@@ -71,17 +69,11 @@ def optimizer(
         tensor([-0.0600, -0.0800])
     """
 
-    def make(function: _Function) -> _Made:
-        options = {}
-        for each in list(inspect.signature(function).parameters.values())[3:]:
-            if each.name not in ("lr", STEP):
-                options[each.name] = _option(each)
-        rule = Rule(
-            function.__name__,
-            function,
-            SHARED | options,
-            *_checked_state(state or {}, options, squares, exact, scalars),
-        )
+    def make(function: Callable[..., Any]) -> type[FusedOptimizer]:
+        arguments = list(inspect.signature(function).parameters.values())[3:]
+        options = {each.name: _option(each) for each in arguments if each.name not in ("lr", STEP)}
+        declared = _checked_state(state or {}, options, squares, exact, scalars)
+        rule = Rule(function.__name__, function, SHARED | options, *declared)
         if "lr" not in rule.arguments:
             raise TypeError(f"{rule.name} must take (weight, grad, state, *, lr), and then its options.")
         defaults = rule.checked(rule.defaults())
@@ -97,10 +89,8 @@ def optimizer(
 
 def _option(parameter: inspect.Parameter) -> Option:
     name, default = parameter.name, parameter.default
-    if name in _TAKEN_OPTIONS:
-        raise TypeError(
-            f"Every optimizer has {name!r}, and applies it outside the function. Remove or rename it."
-        )
+    if name in (*_TAKEN_OPTIONS, "unclamped_grad"):
+        raise TypeError(f"Every optimizer has {name!r} outside its function. Remove or rename the argument.")
     if default is parameter.empty:
         raise TypeError(f"The option {name!r} needs a default, which also tells what kind of value it takes.")
     default = like(default if isinstance(default, bool | float) else None, name, default)
@@ -114,12 +104,8 @@ def _checked_state(state: Any, options: Mapping[str, Option], *kinds: Iterable[s
     for name in {*squares, *exact, *scalars} - state.keys():
         raise ValueError(unknown("state", name, state))
     for name, initial in state.items():
-        if (
-            not str(name).isidentifier()
-            or name in _TAKEN_STATE
-            or name[0] == "_"
-            or name.endswith((CODES, SCALES))
-        ):
+        is_public = str(name).isidentifier() and not name.startswith("_")
+        if not is_public or name in _TAKEN_STATE or name.endswith((CODES, SCALES)):
             raise ValueError(f"State cannot have the name {name!r}, which is reserved or is no identifier.")
         value = options[initial].default if isinstance(initial, str) and initial in options else initial
         if not isinstance(value, int | float) and (value != "weight" or name in scalars):

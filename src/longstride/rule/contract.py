@@ -129,11 +129,8 @@ def trace(rule: Rule, options: Options) -> Formula:
     # The weights may be loaded or broadcast after distributed checkpointing has had the state made.
     copies = {name: where(step == 1, weight, stored[name]) for name in stored if rule.state[name] == "weight"}
     state = TracedState(stored | copies)
-    given = {
-        "lr": Traced(Symbol("rate"), True),
-        "step": Traced(step, True),
-        "unclamped_grad": Traced(unclamped),
-    }
+    given = {"lr": Traced(Symbol("rate"), is_number=True), "step": Traced(step, is_number=True)}
+    given["unclamped_grad"] = Traced(unclamped)
     arguments = {name: given[name] if name in given else options[name] for name in rule.arguments}
     try:
         result = rule.function(Traced(weight), Traced(grad), state, **arguments)
@@ -147,25 +144,19 @@ def trace(rule: Rule, options: Options) -> Formula:
 
     stores = {"weight": spread(symbol_of(result))}
     for name, value in vars(state).items():
-        if (symbol := symbol_of(value)) is not stored.get(name):
-            is_stat = name not in stored
-            stores[f"_{name}" if is_stat else name] = (
-                symbol if is_stat or name in rule.scalars else spread(symbol)
-            )
-    details: Any = {
-        "coefficient": [options["grad_multiplier"] * (-1 if options["maximize"] else 1)],
-        "matrices": [],
+        if name not in stored:
+            stores[f"_{name}"] = symbol_of(value)
+        elif (symbol := symbol_of(value)) is not stored[name]:
+            stores[name] = symbol if name in rule.scalars else spread(symbol)
+    numbers = [-options["grad_multiplier"] if options["maximize"] else options["grad_multiplier"]]
+    stages: list[MatrixStage] = []
+    program = _interned(record(rule.name, stores, given={"coefficient": numbers, "matrices": stages}))
+    used = {
+        name: options.get(initial, initial) for name, initial in rule.state.items() if name in vars(state)
     }
-    program = _interned(record(rule.name, stores, given=details))
-    used = {name: initial for name, initial in rule.state.items() if name in vars(state)}
-    initials = {
-        name: options.get(initial, initial) if initial != "weight" else initial
-        for name, initial in used.items()
-    }
-    return Formula(program, tuple(details["coefficient"]), initials, next(iter(details["matrices"]), None))
+    return Formula(program, tuple(numbers), used, stages[0] if stages else None)
 
 
-_interned: Callable[[Program], Program] = cache(
-    lambda program: program
-)  # Equal programs then compare at once.
+# Programs that are the same object compare at once.
+_interned: Callable[[Program], Program] = cache(lambda program: program)
 _remembered = lru_cache(1024)(lambda rule, items: trace(rule, dict(items)))

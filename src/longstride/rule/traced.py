@@ -51,6 +51,8 @@ class Traced:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> "Traced":
+        if function is torch.Tensor.where:  # Unlike `torch.where`, it has the condition second.
+            return cls.where(*args, **kwargs or {})
         return _call(function.__name__.removeprefix("__").removesuffix("__"), *args, **kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
@@ -80,7 +82,7 @@ class Traced:
             raise TypeError("The step chooses dtypes and devices. Convert a mask with .to(grad.dtype).")
         return self if self.symbol.kind == "float" else _call("clone", self)
 
-    float = type_as = to
+    float, type_as, data = to, to, property(detach)
 
 
 def symbol_of(value: Any) -> Any:

@@ -144,24 +144,17 @@ def _draft(
     inexact = tuple(name for name in formula.state if name not in (*scalars, *rule.exact))
     asked = settings.state_dtypes[entry.group] if inexact else "float32"
     form = StateForm(param, label, asked, rule, formula)
-    entry = entry._replace(
-        numel=param.numel() * (1 + param.is_complex()), scalars=scalars, vector=form.vector
-    )
+    numel = param.numel() * (2 if param.is_complex() else 1)
+    entry = entry._replace(numel=numel, scalars=scalars, vector=form.vector)
     if form.reason is not None:
         setup.selector.warn_once(form.reason, f"The state of {label} is not kept in {asked}: {form.reason}.")
     if form.storage != "float32":
-        offset, row_length = (
-            quantised_state.seed_offset(param, entry.position),
-            quantised_state.row_length(param),
-        )
+        offset = quantised_state.seed_offset(param, entry.position)
+        row_length = quantised_state.row_length(param)
         entry = entry._replace(quantised=inexact, row_length=row_length, seed_offset=offset)
-    state = form.ready_for_step(current)
-    names = [
-        name + end for name in formula.state for end in ((CODES, SCALES) if name + CODES in state else ("",))
-    ]
-    names += [
-        name
-        for name in (*PRECISION_TENSORS, STEP if form.is_counted else None, form.vector)
-        if name and name in state
-    ]
+    state, names = form.ready_for_step(current), []
+    for name in formula.state:
+        names += [name + CODES, name + SCALES] if name + CODES in state else [name]
+    names += [name for name in PRECISION_TENSORS if name in state]
+    names += filter(None, (STEP if form.is_counted else None, form.vector))
     return entry._replace(slots=dict.fromkeys(names, 0)), state

@@ -151,11 +151,8 @@ class StepPlan:
             buckets = self._by_round[index]
             for bucket in buckets:
                 bucket.run(0, may_skip=may_skip)
-            each.run(
-                self._replays.work_of(each),
-                self._binding.local,
-                buckets[0].buffers.control[SKIP] if may_skip else None,
-            )
+            skip = buckets[0].buffers.control[SKIP] if may_skip else None
+            each.run(self._replays.work_of(each), self._binding.local, skip)
             for bucket in buckets:
                 bucket.run(1, may_skip=may_skip)
         waiting = []

@@ -207,10 +207,19 @@ class _Writer:
         ]
 
     def values(self, *, in_loop: bool) -> list[str]:
-        numbered = enumerate(self.program.instructions)
-        return [
-            f"v{position} = {self.expression(item)}" for position, item in numbered if item.in_loop == in_loop
-        ]
+        lines: list[str] = []
+        is_tile: list[bool] = []
+        for position, item in enumerate(self.program.instructions):
+            is_tile.append(
+                item.in_loop and (not item.operands or any(is_tile[each] for each in item.operands))
+            )
+            text = self.expression(item)
+            if item.kind == "bool" and not item.uniform and not is_tile[position]:
+                # The interpreter would broadcast a comparison of two single floats as floats.
+                text = f"({text}).to(tl.int32) != 0"
+            if item.in_loop == in_loop:
+                lines.append(f"v{position} = {text}")
+        return lines
 
     def expression(self, instruction: Instruction) -> str:
         op, detail = instruction.op, instruction.detail
@@ -240,9 +249,6 @@ class _Writer:
                 return f"({detail}_stored.to(tl.int32) << 16).to(tl.float32, bitcast=True).to({self.real})"
             case "load":
                 return f"{detail}_stored.to({self.real if instruction.kind == 'float' else 'tl.int32'})"
-            case "spread" if instruction.kind == "bool":
-                # The interpreter would broadcast a comparison of floats as floats.
-                return f"{operands[0]}.to(tl.int32) != 0"
             case "spread":
                 return f"{operands[0]}.to({self.real})" if instruction.kind == "float" else operands[0]
             case "bits" | "from_bits":

@@ -20,9 +20,8 @@ class Replays:
     def __init__(self, rounds: Sequence[Round], warn_once: Callable[[str, str], None]) -> None:
         self._by_device: dict[torch.device, list[Round]] = {}
         for each in rounds:
-            if _cuda_graphs.has_graphs(each.vectors.device) and any(
-                its.directions.numel() for its in each.stacks
-            ):
+            has_work = any(stack.directions.numel() for stack in each.stacks)
+            if has_work and _cuda_graphs.has_graphs(each.vectors.device):
                 self._by_device.setdefault(each.vectors.device, []).append(each)
         self._warn_once, self._has_stepped, self._precision = warn_once, False, ""
         self._replays: dict[Round, Callable[[], None]] = {}
@@ -30,19 +29,14 @@ class Replays:
     def begin_step(self) -> None:
         """Call this while the scratch holds nothing. A graph keeps the precision of products that it began with."""
         precision = torch.backends.cuda.matmul.fp32_precision if self._by_device else ""
-        if (
-            self._has_stepped
-            and precision != self._precision
-            and not any(map(memory.is_capturing, self._by_device))
-        ):
+        is_due, self._has_stepped = self._has_stepped and precision != self._precision, True
+        if is_due and not any(map(memory.is_capturing, self._by_device)):
             self._precision, self._replays = precision, {}
             for device, rounds in self._by_device.items():
                 with memory.waiting_allowed(device), _cuda_graphs.own_stream(device):
-                    for fault in filter(None, map(partial(self._capture, _cuda_graphs.Pool(device)), rounds)):
-                        self._warn_once(
-                            fault, f"Launching the kernels for matrices one by one, which is slower: {fault}."
-                        )
-        self._has_stepped = True
+                    faults = list(map(partial(self._capture, _cuda_graphs.Pool(device)), rounds))
+                for fault in filter(None, faults):
+                    self._warn_once(fault, f"Taking the slower way of launching kernels one by one: {fault}.")
 
     def work_of(self, round: Round) -> Work:
         """A graph cannot be replayed while the whole step is being captured."""

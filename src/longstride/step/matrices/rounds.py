@@ -55,10 +55,8 @@ class Round:
         if not self._with_vector:
             return work(tensors)
         present = [matrix.entry for matrix in self._with_vector if not matrix.entry.lacks_grad(tensors)]
-        kept, places = (
-            [tensors[each.slots[each.vector or ""]] for each in present],
-            [self._places[each.position] for each in present],
-        )
+        kept = [tensors[entry.slots[entry.vector]] for entry in present if entry.vector]
+        places = [self._places[entry.position] for entry in present]
         _torch.copy_all(places, kept)
         before = self.vectors.clone()
         work(tensors)
