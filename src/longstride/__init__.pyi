@@ -40,7 +40,7 @@ class LAMB(FusedOptimizer):
         always_adapt: Give a trust ratio also to groups without weight decay.
         trust_clip: Use min(q, 1) for q.
         min_weight_norm, max_weight_norm: Bounds on the ‖w‖ in q.
-        dialect: Whose values the unset options take: "optax", "mxnet", "timm", "apex", "mlperf", "keras".
+        dialect: "optax" or "mxnet" or "timm" or "apex" or "mlperf" or "keras". An option left unset takes the dialect's value.
         maximize: Negate the gradient.
         grad_multiplier: Multiplies every gradient first.
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
@@ -76,7 +76,7 @@ class LARC(FusedOptimizer):
         trust_clip: With False, use q in place of min(q / lr, 1), as LARS does.
         momentum, dampening, nesterov, lr_in_momentum, momentum_correction: As in `LARS`.
         adapt, always_adapt, decay_in_norm, skip_zero_norm: As in `LARS`.
-        dialect: Whose values the unset options take: "apex", "timm".
+        dialect: "apex" or "timm". An option left unset takes the dialect's value.
         maximize: Negate the gradient.
         grad_multiplier: Multiplies every gradient first.
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
@@ -118,7 +118,7 @@ class LARS(FusedOptimizer):
         skip_zero_norm: Where a norm is 0, descend along the bare gradient.
         lr_in_momentum: The buffer holds lr·d, so a new learning rate takes effect gradually.
         momentum_correction: With lr_in_momentum, rescale the buffer when the learning rate changes.
-        dialect: Whose values the unset options take: "mlperf", "timm", "mxnet", "optax", "simclr", "vicreg".
+        dialect: "mlperf" or "timm" or "mxnet" or "optax" or "simclr" or "vicreg". An option left unset takes the dialect's value.
         maximize: Negate the gradient.
         grad_multiplier: Multiplies every gradient first.
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
@@ -154,7 +154,7 @@ class SGD(FusedOptimizer):
         nesterov: Use Nesterov's momentum.
         foreach, fused: Accepted as hints, and ignored.
         differentiable: Must be False.
-        dialect: Whose values the unset options take: "torch".
+        dialect: "torch". An option left unset takes the dialect's value.
         maximize: Negate the gradient.
         grad_multiplier: Multiplies every gradient first.
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
@@ -188,7 +188,7 @@ class AdEMAMix(FusedOptimizer):
         t_beta3: The slow average's half-life rises linearly from β₁'s half-life over this many steps.
         eps: Added to the denominator.
         weight_decay: Times lr, the share of each weight that a step removes.
-        dialect: Whose values the unset options take: "optax".
+        dialect: "optax". An option left unset takes the dialect's value.
         maximize: Negate the gradient.
         grad_multiplier: Multiplies every gradient first.
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
@@ -224,7 +224,7 @@ class Adam(FusedOptimizer):
         decoupled_weight_decay: Shrink the weights directly, as AdamW does.
         foreach, fused, capturable: Accepted as hints, and ignored.
         differentiable: Must be False.
-        dialect: Whose values the unset options take: "torch".
+        dialect: "torch". An option left unset takes the dialect's value.
         maximize: Negate the gradient.
         grad_multiplier: Multiplies every gradient first.
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
@@ -261,7 +261,7 @@ class AdamW(FusedOptimizer):
         decoupled_weight_decay: With False, this is Adam.
         foreach, fused, capturable: Accepted as hints, and ignored.
         differentiable: Must be False.
-        dialect: Whose values the unset options take: "torch".
+        dialect: "torch". An option left unset takes the dialect's value.
         maximize: Negate the gradient.
         grad_multiplier: Multiplies every gradient first.
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
@@ -292,7 +292,7 @@ class Lion(FusedOptimizer):
         lr: A number, a tensor or a schedule.
         betas: β₁ and β₂.
         weight_decay: Times lr, the share of each weight that a step removes.
-        dialect: Whose values the unset options take: "timm", "optax".
+        dialect: "timm" or "optax". An option left unset takes the dialect's value.
         maximize: Negate the gradient.
         grad_multiplier: Multiplies every gradient first.
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
@@ -349,7 +349,7 @@ class Muon(FusedOptimizer):
         process_group: Under DDP, the replicas' group, such as `torch.distributed.group.WORLD`. Each rank then
             orthogonalises a share of the matrices. All must have the same gradients, and step together.
         cuda_graph: On a GPU, replay the orthogonalisation from a CUDA graph, which keeps its temporary memory.
-        dialect: Whose values the unset options take: "torch", "jordan", "moonlight", "timm", "optax", "dion".
+        dialect: "torch" or "jordan" or "moonlight" or "timm" or "optax" or "dion". An option left unset takes the dialect's value.
         maximize: Negate the gradient.
         grad_multiplier: Multiplies every gradient first.
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
@@ -385,7 +385,7 @@ class NAdam(FusedOptimizer):
         corrects_ahead: With False, divide m by 1 − Pₜ too, as timm's NAdamW does.
         foreach, capturable: Accepted as hints, and ignored.
         differentiable: Must be False.
-        dialect: Whose values the unset options take: "torch", "timm", "optax".
+        dialect: "torch" or "timm" or "optax". An option left unset takes the dialect's value.
         maximize: Negate the gradient.
         grad_multiplier: Multiplies every gradient first.
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
@@ -419,7 +419,7 @@ class NovoGrad(FusedOptimizer):
         weight_decay: Added to the normalised gradient, unless decoupled.
         grad_averaging: Multiply what is added to m by 1 − β₁.
         restart_at_zero: Take ‖g‖² as v whenever v is 0, and not only on the first step.
-        dialect: Whose values the unset options take: "timm", "optax".
+        dialect: "timm" or "optax". An option left unset takes the dialect's value.
         maximize: Negate the gradient.
         grad_multiplier: Multiplies every gradient first.
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.
@@ -463,7 +463,7 @@ class RMSprop(FusedOptimizer):
         decoupled_weight_decay: Shrink the weights directly.
         foreach, fused, capturable: Accepted as hints, and ignored.
         differentiable: Must be False.
-        dialect: Whose values the unset options take: "torch", "tensorflow", "timm", "keras", "optax".
+        dialect: "torch" or "tensorflow" or "timm" or "keras" or "optax". An option left unset takes the dialect's value.
         maximize: Negate the gradient.
         grad_multiplier: Multiplies every gradient first.
         max_grad_norm: If the norm of all the gradients together is larger, scale them down to it.

@@ -25,6 +25,13 @@ OPTIMIZERS = {
     "larc": {"lr": 0.05, "momentum": 0.9},
     "lamb": {"lr": 0.02},
     "muon": {"lr": 0.02, "ns_dtype": "float32", "adamw": {"lr_scale": 0.15}},
+    "muon with nadam": {
+        "name": "muon",
+        "lr": 0.02,
+        "ns_dtype": "float32",
+        "cuda_graph": False,
+        "adamw": {"rule": "nadam", "lr_scale": 0.15},
+    },
     "lion": {"lr": 0.002},
     "ademamix": {"lr": 0.003},
     "nadam": {"lr": 0.003},
@@ -81,7 +88,7 @@ def covering_cases():
 
 def recipe_of(case):
     state = {} if case["optimizer"] == OUTSIDE else {"state_dtype": case["state"]}
-    if (case["optimizer"], case["reduce_dtype"]) == ("muon", "bfloat16"):
+    if case["optimizer"].startswith("muon") and case["reduce_dtype"] == "bfloat16":
         state["ns_steps"] = (
             2  # So few examples give a gradient of low rank, and each step triples its rounding.
         )

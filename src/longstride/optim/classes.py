@@ -88,10 +88,10 @@ def built_in(
             rule = Rule(source.__name__, source, SHARED | options, optional=rare, **fields)
         BUILT_IN[rule.name.lower()] = rule
         made = class_of(rule, source, arguments, base)
-        dialects, last = ", ".join(f'"{name}"' for name in rule.dialects), ""
+        dialects, last = " or ".join(f'"{name}"' for name in rule.dialects), ""
         if hints := ", ".join(name for name in made._hints if name != "differentiable"):
             last = f"    {hints}: Accepted as hints, and ignored.\n    differentiable: Must be False.\n"
-        last += f"    dialect: Whose values the unset options take: {dialects}.\n{_LAST_ARGS}"
+        last += f"    dialect: {dialects}. An option left unset takes the dialect's value.\n{_LAST_ARGS}"
         own_args, docstring = r"(?m)(?<=^Args:\n)(    .*\n)*", inspect.getdoc(source) or ""
         made.__doc__ = re.sub(own_args, lambda found: _FIRST_ARGS + found[0] + last, docstring)
         return made

@@ -107,7 +107,7 @@ class Groups:
                 is_ours = _torch.version(group["lr"]) == self._version
             else:
                 if schedule is not latest:
-                    latest, value = schedule, scheduled_lr(schedule, self.counts()[0])
+                    latest, value = schedule, scheduled_lr(schedule, int(group[APPLIED]))
                 expected = value * scale_of(group)
                 # Equal values pass, because wrappers copy the groups back and forth.
                 is_ours = lr is written or (isinstance(lr, Real) and lr in (expected, written))
@@ -123,10 +123,10 @@ class Groups:
 
     def sources(self, lrs: Sequence[Any]) -> list[control.LrSource]:
         """Where the device is to find the learning rates that `lrs` has given."""
-        update = self.counts()[0] if self.host_knows else None
-        tables = map(self.tables.get, map(id, self.schedules))
+        update = int(self.members[0][APPLIED]) if self.host_knows else None
+        triples = zip(lrs, self.members, self.schedules, strict=True)
         return [
-            source_of(*each, update) for each in zip(lrs, map(scale_of, self.members), tables, strict=True)
+            source_of(lr, scale_of(group), self.tables.get(id(its)), update) for lr, group, its in triples
         ]
 
     def buffers(self) -> list[Tensor]:
@@ -177,7 +177,7 @@ class Groups:
             self._publish(self._view, updates[control.SKIPPED], next_lrs=next_lrs)
 
     def _publish(self, applied: Any, skipped: Any, first: int = 0, next_lrs: Tensor | None = None) -> None:
-        """Write into the groups from `first` on. `dict.update` bypasses `WatchedGroup`."""
+        """Write into the groups from `first` on. The methods of `dict` bypass `WatchedGroup`."""
         latest, value = None, math.nan
         for index, group in enumerate(self.members[first:], first):
             dict.update(group, {APPLIED: applied, SKIPPED: skipped})
@@ -185,7 +185,7 @@ class Groups:
                 if next_lrs is None and schedule is not latest:
                     latest, value = schedule, lr_or_nan(schedule, applied)
                 self._written[index] = value * scale_of(group) if next_lrs is None else next_lrs[index]
-                dict.update(group, lr=self._written[index])
+                dict.__setitem__(group, "lr", self._written[index])
 
 
 def counts_in(group: Group) -> tuple[int, int]:

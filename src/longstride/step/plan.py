@@ -76,6 +76,7 @@ class StepPlan:
         self._meshes = shards.mesh_sums(shardings, weight_count)
         self._unsharded = [bucket for bucket, sharding in shardings.items() if sharding is None]
         self._reduced = [each for each, sharding in shardings.items() if sharding and each.passes.total_count]
+        self._most_passes = max((len(bucket.passes.each) for bucket in self._reduced), default=0)
         self._copied_grads = [entry for entry in entries if self._traits[entry.position].copies_gradient]
         self._order: Tensor | None = None
 
@@ -146,7 +147,8 @@ class StepPlan:
     def run(self, *, may_skip: bool, defer: bool = False) -> Deferred:
         """All the passes. With `defer`, the work that `torch.compile` can trace is returned instead of done."""
         deferred: Deferred = []
-        self._replays.begin_step()
+        if self._rounds:
+            self._replays.begin_step()
         for index, each in enumerate(self._rounds):
             buckets = self._by_round[index]
             for bucket in buckets:
@@ -164,7 +166,7 @@ class StepPlan:
                 deferred.append(partial(copy(bucket).run, may_skip=may_skip))
             else:
                 bucket.run(may_skip=may_skip)
-        for index in range(max((len(bucket.passes.each) for bucket in self._reduced), default=0)):
+        for index in range(self._most_passes):
             for bucket in (each for each in waiting if index < len(each.passes.each)):
                 bucket.run(index, may_skip=may_skip)
             for mesh, op in product(self._meshes, REDUCTIONS):
