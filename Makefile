@@ -32,7 +32,7 @@ lint: $(VENV)/.has-test
 # The tests that need a GPU, and all the Triton tests on it instead of in the interpreter.
 test-gpu: $(VENV)/.has-test
 	$(VENV)/bin/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA device'"
-	$(VENV)/bin/pytest -k "gpu or triton or graphs or quantised_state"
+	$(VENV)/bin/pytest -k "gpu or triton or graphs or replays or quantised_state"
 
 test-big: $(VENV)/.has-test
 	LONGSTRIDE_TEST_BIG=1 $(VENV)/bin/pytest -m big

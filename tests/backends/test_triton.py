@@ -15,6 +15,7 @@ import longstride as ls
 from longstride.backends import selection
 from longstride.backends.triton import TritonBucket, kernels, matrices, self_check, source
 from longstride.rule.traced import Traced
+from tests.own_optimizers import AdaBelief, Awkward
 from tests.support import (
     HAS_GPU,
     OPTIMIZERS,
@@ -246,6 +247,13 @@ def test_sound_kernels_pass_their_self_check_which_draws_no_random_numbers(name,
     run(optimizer, 1)
     assert optimizer.backends_used == ("triton",)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("kind", "state_dtype"), [(Awkward, "int8"), (AdaBelief, "float32")])
+def test_the_kernels_of_a_users_optimizer_pass_their_self_check(kind, state_dtype, auto_means_triton):
+    run(optimizer := kind(tensors([(64, 65)], backend="triton"), 0.1, state_dtype=state_dtype), 1)
+    assert optimizer.backends_used == ("triton",)
 
 
 def wrong_update(monkeypatch):

@@ -15,7 +15,7 @@ from tests.train import helpers, varying
 
 pytestmark = pytest.mark.slow
 
-OUTSIDE = "torch.optim:NAdam"
+OWN, OUTSIDE = "tests.own_optimizers:Adan", "torch.optim:NAdam"
 OPTIMIZERS = {
     "sgd": {"lr": 0.05, "momentum": 0.9},
     "adam": {"lr": 0.003},
@@ -36,9 +36,10 @@ OPTIMIZERS = {
     "ademamix": {"lr": 0.003},
     "nadam": {"lr": 0.003},
     "novograd": {"lr": 0.01},
-    "tests.own_optimizers:Adan": {"lr": 0.003, "max_grad_norm": 0.5},
+    OWN: {"lr": 0.003, "max_grad_norm": 0.5},
     OUTSIDE: {"lr": 0.003, "max_grad_norm": 0.5},
 }
+LIKE_ADAM = ("adam", "adamw", "ademamix", "nadam", OWN, OUTSIDE)
 FEATURES = {
     "optimizer": list(OPTIMIZERS),
     "state": ["float32", "bfloat16", "int8"],
@@ -81,7 +82,8 @@ def covering_cases():
     while left:
         (first, a), (second, b) = min(left, key=repr)
         having = [case for case in cases if case[first] == a and case[second] == b]
-        chosen.append(max(draw.sample(having, 100), key=lambda case: len(pairs_in(case) & left)))
+        some = draw.sample(having, min(100, len(having)))
+        chosen.append(max(some, key=lambda case: len(pairs_in(case) & left)))
         left -= pairs_in(chosen[-1])
     return chosen
 
@@ -89,9 +91,11 @@ def covering_cases():
 def recipe_of(case):
     state = {} if case["optimizer"] == OUTSIDE else {"state_dtype": case["state"]}
     if case["optimizer"].startswith("muon") and case["reduce_dtype"] == "bfloat16":
-        state["ns_steps"] = (
-            2  # So few examples give a gradient of low rank, and each step triples its rounding.
-        )
+        # So few examples give a gradient of low rank, and each step triples its rounding.
+        state["ns_steps"] = 2
+    elif case["optimizer"] in LIKE_ADAM and case["reduce_dtype"] == "bfloat16":
+        # Where two ranks' rounded gradients nearly cancel, a tiny eps gives a whole step along the rounding.
+        state["eps"] = 1e-4
     # Gradients in 16 bits round with each sum, which Muon magnifies. Two parts have only one way to be added.
     is_wide = case["weights"] == "float32"
     return {

@@ -72,9 +72,7 @@ class BackendSelector:
         if self.requested != "auto" or chosen.matrix_kernels is None:
             return chosen.matrix_kernels
         if (fault := self._agreed(f"{chosen.backend} matrices", chosen.matrix_fault(on))) is not None:
-            self.warn_once(
-                f"product: {fault}", f"Using torch's slower matrix products to orthogonalise: {fault}."
-            )
+            self.warn_once(f"product: {fault}", f"Using torch's slower matrix products: {fault}.")
             return None
         return chosen.matrix_kernels
 

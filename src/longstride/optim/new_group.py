@@ -71,10 +71,10 @@ def resolved(given: Any, rule: Rule, defaults: Group, others: Sequence[Group], b
     # Of the optimizer's options, a group under another rule inherits only the decay and the shared options.
     own = rule.of(given)
     inherited = defaults.keys() if own is rule else defaults.keys() & {*SHARED, "weight_decay"}
-    group = defaults | {
-        name: value for name, value in own.defaults(wide["dialect"]).items() if name not in inherited
-    }
-    group |= given | wide
+    its_defaults = own.defaults(wide["dialect"])
+    group = (
+        defaults | {name: its_defaults[name] for name in its_defaults if name not in inherited} | given | wide
+    )
     group |= marks(rule, group)
     group.pop("backend", None)
     options.stored(own, lr_scale.LR_SCALE, group.get(lr_scale.LR_SCALE, 1.0))

@@ -105,13 +105,9 @@ def _two_steps(
         if codecs.REMAINDER in entry.slots:
             slot = entry.slots[codecs.REMAINDER]
             tensors[slot] = codecs.exchanged(tensors[entry.leading], codecs.REMAINDER, tensors[slot])
-    return [
-        *results,
-        *counts,
-        buffers.control,
-        bucket.totals,
-        *(each for each in tensors if each is not None),
-    ]
+    # Nothing reads the totals of the last entry, which has no gradient.
+    results += [*counts, buffers.control, bucket.totals[:-1]]
+    return results + [each for each in tensors if each is not None]
 
 
 def _scratch(spec: KernelSpec, device: torch.device) -> tuple[list[Entry], list[Any], np.ndarray]:

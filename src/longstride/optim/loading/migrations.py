@@ -40,7 +40,7 @@ def migrated(saved: Mapping[str, Any], rule: Rule, live: Sequence[Group]) -> dic
         if not str(name := group.get("rule")).startswith(("ls.", "user.")):
             _move_users_rule_key(rule, group)
         group["rule"] = by_label.get(str(name)) or rule.of(group)
-    return _regrouped({**saved, "param_groups": groups}, live)
+    return _regrouped({**saved, "param_groups": groups}, rule, live)
 
 
 def migrate_unpickled(rule: Rule, defaults: Group, groups: Sequence[Group], ours: Mapping[str, Any]) -> None:
@@ -85,7 +85,7 @@ def _move_users_optimizer_key(group: Group) -> None:
 # Groups. `param_groups` and `muon_groups` divide some models differently than they did in earlier releases.
 
 
-def _regrouped(saved: Mapping[str, Any], live: Sequence[Group]) -> dict[str, Any]:
+def _regrouped(saved: Mapping[str, Any], rule: Rule, live: Sequence[Group]) -> dict[str, Any]:
     """Rearrange the saved groups as the live groups are, and drop the state that no longer applies.
 
     A tensor's state follows the tensor's name. A tensor that has moved to another rule starts afresh, with
@@ -111,7 +111,7 @@ def _regrouped(saved: Mapping[str, Any], live: Sequence[Group]) -> dict[str, Any
                 if group.get(TRANSPOSED) and key in were_not_transposed:
                     # NorMuon averaged over the other side of the matrix.
                     state[key] = _without(state[key], [SECOND_MOMENT])
-                if _has_only_other_rules_state(state[key], group):
+                if rule.label != "ls.AdamW" and _has_only_other_rules_state(state[key], group):
                     state[key] = _afresh(state[key], group)
     return {**saved, "param_groups": groups, "state": state}
 

@@ -124,11 +124,7 @@ class _StateReader:
         self._always_needed = self._needed & rule.formula(rule.checked(rule.defaults())).state.keys()
         # timm's and apex's LAMB count steps for each group, and not for each tensor.
         self._group_step = group.pop(STEP, None) if is_foreign else None
-        self._known: set[Any] = with_codes_and_scales(saved_form.state_names(rule)) | {
-            STEP,
-            ORDER,
-            *PRECISION_TENSORS,
-        }
+        self._known = with_codes_and_scales(saved_form.state_names(rule)) | {STEP, ORDER, *PRECISION_TENSORS}
         if self.formula.matrices and self.formula.matrices.vector:
             self._known.add(self.formula.matrices.vector)
         self.step_counts: list[int] = []

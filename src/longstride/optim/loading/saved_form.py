@@ -23,10 +23,8 @@ OPTIMIZER = "optimizer"
 
 def state_names(rule: Rule) -> set[str]:
     """The rule's state, and that of all our rules. A tensor keeps an entry after its option or its rule has changed."""
-    return {
-        *rule.state,
-        *(name for each in BUILT_IN.values() for name in each.state if name not in each.scalars),
-    }
+    ours = [name for each in BUILT_IN.values() for name in each.state if name not in each.scalars]
+    return {*rule.state, *ours}
 
 
 def marks(rule: Rule, group: Group) -> Group:
