@@ -78,7 +78,7 @@ class PortableBucket(Bucket):
                     its_totals[place] = (torch.add if op == "sum" else torch.maximum)(
                         its_totals[place], found
                     )
-                # A value that is only loaded is still the memory of a tensor that may be written first.
+                # A loaded value is a view of its tensor, which an earlier store may overwrite.
                 for at in copied:
                     values[at] = values[at].clone()
                 for name, at in program.stores:

@@ -1,4 +1,4 @@
-"""The stage between two passes that takes whole matrices. A rule's own folder supplies what it computes."""
+"""The stage for whole matrices, which runs between two passes. A rule's own folder supplies what it computes."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol

@@ -1,8 +1,8 @@
 """Cuts a formula at its reductions into passes over the elements, and wraps each pass in the codecs.
 
 A reduction's result is one of the tensor's *totals*, which later passes read as a number. State is stored in the
-first pass that computes it, and later passes load it again. That is not done if the state is rounded as it is stored,
-or if a later pass needs its former value.
+first pass that computes it, and later passes load it again. It waits for the last pass if a later pass needs its former
+value, or needs its new value before quantisation.
 """
 
 from collections.abc import Mapping

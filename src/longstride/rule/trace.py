@@ -9,10 +9,10 @@ Value = Any
 """A number, a tensor or a symbol."""
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+# The functions that each back end takes from its maths library, by their names in C.
 ROUNDINGS = ("floor", "ceil", "trunc", "rint")
 LIBRARY = ("exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tan", "atan", "tanh", "erf")
 LIBRARY_OF_TWO = ("pow", "fmod", "atan2", "hypot", "copysign")
-"""The last three tuples have the functions that each back end takes from its maths library, by their names in C."""
 
 REDUCTIONS = {"sum": 0.0, "max": float("-inf")}
 """The operations over a whole tensor, each with its result for no elements."""

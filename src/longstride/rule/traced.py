@@ -30,9 +30,7 @@ _SAME_DTYPE = "the dtype of the weight's arithmetic"
 
 
 def _refuse(name: str) -> NoReturn:
-    general = (
-        f"{name!r} is not among the functions that can be fused. Build it from those that the manual lists."
-    )
+    general = f"{name!r} is not among the functions that can be fused. Build it from the manual's list of functions."
     raise TypeError(_WAYS_OUT.get(name, general))
 
 

@@ -51,7 +51,7 @@ class Groups:
         counts: tuple[int, int],
         first: int = 0,
     ) -> None:
-        """Put other groups in the place of those from `first` on. Call `leave_device` before."""
+        """Replace the groups from index `first` on. Call `leave_device` before."""
         self.members[first:], self.schedules[first:], self._counts_without_groups = members, schedules, counts
         self._written = {index: lr for index, lr in self._written.items() if index < first}
         self._publish(*counts, first)

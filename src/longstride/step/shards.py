@@ -80,7 +80,7 @@ class MeshSum:
         return self.all_reduce(total)
 
     def all_reduce_totals(self, totals: Mapping[Bucket, Tensor], op: str) -> None:
-        """Replace the local sums or maxima of this mesh's buckets, in place, by those of the whole tensors."""
+        """Replace the local sums or maxima of this mesh's buckets, in place, by the whole tensors' totals."""
         if not (
             own := {
                 bucket: totals[bucket] for bucket in self.rows if bucket in totals and totals[bucket].size(1)

@@ -71,7 +71,8 @@ class NumbaBucket(Bucket):
             )
         return actions
 
-    def _run(self, what: Any) -> None:
+    def _run(self, what: int | str | None) -> None:
+        """`what` is the index of a pass, None for all the passes, or the name of `GRAD_SQUARES`."""
         count = torch.get_num_threads()
         if count != self._thread_count:
             self._thread_count, self._jobs = count, {}
@@ -87,10 +88,8 @@ class NumbaBucket(Bucket):
             actions, totals = self._actions(GRAD_SQUARES), self._grad_sums
         elif what is None:
             # All passes go over one tensor before the next, so that the later passes find it in the cache.
-            actions, scratch = (
-                [action for each in self._by_pass for action in each],
-                self._scratch_fields(count),
-            )
+            actions = [action for each in self._by_pass for action in each]
+            scratch = self._scratch_fields(count)
         else:
             actions = self._by_pass[what]
         # On one thread, every other pass goes backwards, to start with the tensors that are still in the cache.

@@ -79,7 +79,10 @@ def _emit_loop(context: Any, name: Any, arguments: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         kind = loops.QuantisedLoop if spec.has_blocks else loops.Loop
         loop = kind(builder, spec, program, unpack_tuple(builder, values[1]))
-        loop.store_scalars() if program.name == "finish" else loop.emit(tuning)
+        if program.name == "finish":
+            loop.store_scalars()
+        else:
+            loop.emit(tuning)
 
     return types.void(name, arguments), generate
 

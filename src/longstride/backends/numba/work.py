@@ -26,7 +26,7 @@ class Action(NamedTuple):
     """One thing that is done to every tensor.
 
     Attributes:
-        kernel, with_scratch: For `PASS` and `FINISH`, a kernel's address, and that of its form which uses the scratch.
+        kernel, with_scratch: For `PASS` and `FINISH`, the addresses of a kernel without and with the scratch.
         column, sums, terms: For `COMBINE`, the pass's first total, and its numbers of sums and of all reductions.
             The maxima come before the sums.
     """
@@ -153,9 +153,10 @@ def _work(address: int) -> None:
                         total = 0.0 if is_sum else -np.inf
                         for block in range((size + BLOCK - 1) // BLOCK):
                             part = doubles(partials)[terms * block + term]
-                            total = (
-                                total + part if is_sum else part if part > total or part != part else total
-                            )
+                            if is_sum:
+                                total += part
+                            elif part > total or part != part:
+                                total = part
                         doubles(totals)[action[_OF_ACTION.column] + term] = total
                 elif has_gradient and action[_OF_ACTION.kind] == COUNT:
                     floats(row[COUNTER])[0] += 1

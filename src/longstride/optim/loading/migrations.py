@@ -46,7 +46,7 @@ def migrated(saved: Mapping[str, Any], rule: Rule, live: Sequence[Group]) -> dic
 def migrate_unpickled(rule: Rule, defaults: Group, groups: Sequence[Group], ours: Mapping[str, Any]) -> None:
     """Change an unpickled optimizer's defaults and groups in place. `ours` is the rest of the pickle."""
     for group in (defaults, *groups):
-        if "cuda_graph" not in ours:  # That key came in the release that let a group name any rule.
+        if "cuda_graph" not in ours:  # Only pickles of releases up to 0.2.0 lack this key.
             _move_users_rule_key(rule, group)
         group.update(with_new_options(rule, group))
         _move_users_optimizer_key(group)
