@@ -66,13 +66,13 @@ def built_by_zero_redundancy() -> bool:
     return module is not None and any(frame.f_globals is vars(module) for frame, _ in walk_stack(None))
 
 
-def pipeline_stage_modules() -> list[torch.nn.Module]:
-    """This rank's parts of any pipeline that spans several ranks. A stage leaves no mark on its module."""
+def pipeline_stages() -> list[Any]:
+    """This rank's stages of any pipeline that spans several ranks. A stage leaves no mark on its module."""
     module = sys.modules.get("torch.distributed.pipelining.stage")
     if module is None or not torch.distributed.is_initialized():
         return []
     stages = [each for each in gc.get_objects() if module._PipelineStageBase in type(each).__mro__]
-    return [stage.submod for stage in stages if stage.group_size > 1]
+    return [stage for stage in stages if stage.group_size > 1]
 
 
 def stop_loader(iterator: Any) -> None:

@@ -12,6 +12,7 @@ from itertools import takewhile
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from longstride._structure import stages
 from longstride._structure.blocks import blocks_within_stages, is_in_a_block
 from longstride._structure.layers import (
     Layer,
@@ -37,11 +38,16 @@ def output_layers(model: nn.Module) -> list[nn.Module]:
     if not structure.layers:
         return []
     found = {*structure.declared_heads(), *structure.named_heads()}
-    last = structure.layers[-1]
+    last, certain = structure.layers[-1], set(found)
     # The last layer is no head if the model ends with a block, or has made its head before its other layers.
     if not structure.is_read(last) or not (found or is_in_a_block(model, last.path)):
         found.add(last)
     found |= {*structure.dead_ends(found), *structure.tower_heads(found)}
+    # The next stage of a pipeline reads what nothing in this stage does.
+    early = stages.in_early_stages(model)
+    guessed = {layer for layer in found - certain if layer.module not in early}
+    stages.note_guessed_heads(model.modules(), [layer.module for layer in guessed])
+    found = certain | guessed
     # What the trainer has observed overrides all of that.
     found = {layer for layer in structure.layers if getattr(layer.module, IS_OUTPUT, layer in found)}
     paths = {_PEFTS_COPIES.sub("", layer.path) for layer in found}

@@ -24,9 +24,10 @@ from longstride.step.gather import keys_of
 from longstride.step.groups import Groups, counts_in
 from longstride.step.learning_rates import Schedule
 from longstride.step.lr_scale import LR_SCALE, NEUTRAL, Neutral
+from longstride.step.partitions import PartitionStepper
 from longstride.step.plan import Deferred
 from longstride.step.quantised_state import ORDER
-from longstride.step.settings import Setup
+from longstride.step.settings import Settings, Setup
 from longstride.step.stepper import Stepper
 
 LearningRate = float | Tensor | Schedule
@@ -38,14 +39,14 @@ class FusedOptimizer(torch.optim.Optimizer):
     function: ClassVar[Callable[..., Any]]
     _rule: ClassVar[Rule]
     _hints: ClassVar[Sequence[str]]
-    _is_outside_pipelines = False
+    # Whether the last check of pipelines was for a step that clips.
+    _checked_with_clip: bool | None = None
 
     def __init__(self, params: ParamsT, lr: Any = None, *_: Any, **given: Any) -> None:
-        rule, dialect, replicas = self._rule, given.pop("dialect", None), given.pop("process_group", None)
-        if not isinstance(replicas, dist.ProcessGroup | None):
-            raise TypeError(f"process_group must be a group that this rank is in, not {replicas!r}.")
+        rule, dialect = self._rule, given.pop("dialect", None)
+        replicas, norm_group = (_process_group(name, given) for name in ("process_group", "norm_group"))
         replays = switch("cuda_graph", given.pop("cuda_graph", True))
-        setup = Setup(BackendSelector(given.pop("backend")), replicas, replays)
+        setup = Setup(BackendSelector(given.pop("backend")), replicas, replays, norm_group)
         self._start(Groups(), setup, switch("fused_grad_scaler", given.pop("fused_grad_scaler")))
         hints = {name: given.pop(name) for name in self._hints}
         defaults = options.resolve(rule, dialect, given)
@@ -69,8 +70,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     @property
     def backends_used(self) -> tuple[str, ...]:
         """The back ends that ran the last step."""
-        buckets = self._stepper.last[0].plan.buckets if self._stepper.last else ()
-        return tuple(sorted({bucket.backend for bucket in buckets}))
+        steppers = [each.stepper for each in self._partitions] or [self._stepper]
+        return tuple(
+            sorted({bucket.backend for each in steppers if each.last for bucket in each.last[0].plan.buckets})
+        )
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -99,6 +102,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         measured. The update's norm is the one that the trust ratio divides by, and for Muon that of the
         direction before it is orthogonalised. This waits for the device.
         """
+        if self._partitions:
+            return stats.of_partitions(self._partitions)
         return stats.collect(keys_of(self.param_groups), self._stepper.last, self.state)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -205,6 +210,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._stepper.setup.norm_group is not None:
+            raise TypeError(
+                "An optimizer with a norm_group cannot be pickled or copied. Save its state_dict()."
+            )
         plain = self._owner().plain_values()
         groups = [
             group | values if values else group
@@ -233,36 +242,53 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self.defaults["lr"] = new_group.FirstRate(ours["default_schedule"])
             migrations.migrate_unpickled(self._rule, self.defaults, self.param_groups, ours)
         self._stepper.forget()
+        self._partitions = []
 
     def _step(self, *, defer: bool = False) -> Deferred:
-        owner = self._owner()
-        if not (groups := self.param_groups):
+        self._owner()
+        call = deepspeed.current_call(self.param_groups)
+        if call.is_dummy or not call.groups:
             return []
-        call = deepspeed.current_call(groups)
-        if call.is_dummy:
-            return []
-        settings = self._stepper.reader.read(groups)
-        partial_views.check_deepspeed(call, settings, owner.schedules)
-        if not self._is_outside_pipelines and settings.max_grad_norm not in (None, math.inf):
-            partial_views.check_pipeline(groups)
-            self._is_outside_pipelines = True
-        if not call.begins_update:
-            owner.take_back()
+        settings = self._stepper.reader.read(call.groups)
         # GradScaler sets these two during its call. Without gradients, `found_inf` is the integer 0.
         found_inf, grad_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         signals = Signals(found_inf if isinstance(found_inf, Tensor) else None, grad_scale)
-        return self._stepper.step(groups, self.state, settings, signals, defer=defer)
+        if call.zero is not None:
+            self._step_partitions(call, settings, signals)
+            return []
+        if self._checked_with_clip is not (clips := settings.max_grad_norm not in (None, math.inf)):
+            partial_views.check_pipeline(call.groups, clips, self._stepper.setup.norm_group)
+            self._checked_with_clip = clips
+        return self._stepper.step(call.groups, self.state, settings, signals, defer=defer)
+
+    def _step_partitions(self, call: deepspeed.Call, settings: Settings, signals: Signals) -> None:
+        """One of the calls that ZeRO makes for an update. All of them take that update's learning rates."""
+        partial_views.check_zero(settings.max_grad_norm)
+        if is_new := not call.has([each.partition for each in self._partitions]):
+            setup = self._stepper.setup
+            self._partitions = [
+                PartitionStepper(each, settings, setup) for each in deepspeed.partitions_of(call)
+            ]
+        stepped = [self._partitions[index] for index in call.stepped]
+        for each in self._partitions if is_new or call.begins_update else stepped:
+            each.check(self.state, settings)
+        lrs = self._stepper.groups.lrs(None)
+        for each in stepped:
+            each.step(self.state, lrs[each.partition.group], signals)
+        if call.ends_update:
+            self._stepper.groups.count(skipped=bool(signals.found_inf))
 
     _step_outside_graph = _torch.opaque(_step)
 
     def _owner(self) -> Groups:
         """The owner of the groups, after it has taken in what was changed directly in `param_groups`."""
         owner = self._stepper.groups
-        if not owner.are(self.param_groups):
+        # While ZeRO steps one group, `param_groups` lacks the other groups.
+        if not owner.are(self.param_groups) and not owner.are(
+            groups := deepspeed.current_call(self.param_groups).groups
+        ):
             default_schedule = new_group.as_schedule(self.defaults["lr"])
-            new_group.adopt(
-                self.param_groups, self._stepper, self._resolved, default_schedule, self._earlier_schedules
-            )
+            new_group.adopt(groups, self._stepper, self._resolved, default_schedule, self._earlier_schedules)
         for group, schedule in zip(owner.members, owner.schedules, strict=True):
             if schedule is None and type(scale := group.get(LR_SCALE, NEUTRAL)) is not Neutral:
                 options.stored(self._rule, LR_SCALE, scale)
@@ -278,5 +304,12 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _start(self, groups: Groups, setup: Setup, fused_grad_scaler: bool) -> None:
         self._stepper = Stepper(self._rule, setup, groups)
+        self._partitions: list[PartitionStepper] = []
         self._earlier_schedules, self._fused_grad_scaler = WeakIdKeyDictionary(), fused_grad_scaler
         _torch.use_fused_scaler_protocol(self, fused_grad_scaler)
+
+
+def _process_group(name: str, given: dict[str, Any]) -> Any:
+    if not isinstance(group := given.pop(name, None), dist.ProcessGroup | None):
+        raise TypeError(f"{name} must be a group that this rank is in, not {group!r}.")
+    return group

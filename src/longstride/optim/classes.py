@@ -27,6 +27,7 @@ class _Arguments(NamedTuple):
     differentiable: bool = False
     process_group: "dist.ProcessGroup | None" = None
     cuda_graph: bool = True
+    norm_group: "dist.ProcessGroup | None" = None
     dialect: str = ""
     backend: str = "auto"
     state_dtype: str | torch.dtype = "float32"
@@ -44,6 +45,7 @@ _LAST_ARGS = """    maximize: Negate the gradient.
     backend: "auto", "portable", "numba" or "triton".
     state_dtype: "float32", or to save memory "bfloat16" or "int8".
     fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for the device.
+    norm_group: In a pipeline, the process group of its stages, over which `max_grad_norm` takes the norm.
 """
 
 
@@ -118,6 +120,10 @@ def class_of(
                 del given[name]
         if "lr" not in given:
             given["lr"] = rule.dialects.get(str(given["dialect"]), {}).get("lr", shown["lr"].default)
+        if type(given["lr"]) is _Unset and str(given["dialect"]) in rule.dialects:
+            raise TypeError(
+                f"{rule.name} needs the argument 'lr': the dialect {given['dialect']!r} has no default."
+            )
         base.__init__(**given)
 
     __init__.__signature__ = signature  # type: ignore[attr-defined]
@@ -138,7 +144,7 @@ def _signature(rule: Rule, arguments: str) -> tuple[inspect.Signature, set[str]]
     positional = ["params", "lr", *(name for name in own if declared[name].kind != _KEYWORD), *more.split()]
     names = [*positional, *keywords.split(), *own, *SHARED, *([] if None in rule.dialects else ["dialect"])]
     parameters, varying = [Parameter("self", _POSITIONAL)], set()
-    for name in dict.fromkeys([*names, "backend", "state_dtype", "fused_grad_scaler"]):
+    for name in dict.fromkeys([*names, "backend", "state_dtype", "fused_grad_scaler", "norm_group"]):
         default, *others = (dialect.get(name, declared[name].default) for dialect in rule.dialects.values())
         if any(other != default for other in others):
             varying.add(name)

@@ -18,6 +18,7 @@ from longstride.rule.quantisation import CODES, SCALES
 from longstride.step.groups import APPLIED, SKIPPED
 from longstride.step.lr_scale import VERSION
 from longstride.step.quantised_state import ORDER
+from longstride.step.state import PER_TENSOR
 
 _TAKEN_OPTIONS = {
     *SHARED,
@@ -30,8 +31,16 @@ _TAKEN_OPTIONS = {
     "rule",
     "weight",
 }
-_TAKEN_OPTIONS |= {"optimizer", "dialect", "backend", "fused_grad_scaler", "process_group", "cuda_graph"}
-_TAKEN_STATE = {"weight", "grad", STEP, ORDER, *PRECISION_TENSORS}
+_TAKEN_OPTIONS |= {
+    "optimizer",
+    "dialect",
+    "backend",
+    "fused_grad_scaler",
+    "process_group",
+    "cuda_graph",
+    "norm_group",
+}
+_TAKEN_STATE = {"weight", "grad", STEP, ORDER, PER_TENSOR, *PRECISION_TENSORS}
 
 
 def optimizer(

@@ -7,7 +7,9 @@ from torch import nn
 from longstride._structure.groups import single_group, split, with_layer_decay
 from longstride._structure.marks import declared_undecayed
 from longstride._structure.selection import Filter, select
+from longstride._structure.stages import is_only_stages
 from longstride._values import as_number
+from longstride.integrations.deepspeed import whole_shapes
 
 
 def param_groups(
@@ -45,8 +47,14 @@ def param_groups(
     decay = None if isinstance(layer_decay, bool) else as_number(layer_decay)
     if layer_decay is not None and not (decay is not None and 0 < decay <= 1):
         raise ValueError(f"layer_decay must be above 0 and at most 1, not {layer_decay!r}.")
-    undecayed = select(model, no_decay, "no_decay") | declared_undecayed(model)
-    groups = split(single_group(model), {param: {"weight_decay": 0.0} for param in undecayed})
-    groups = split(groups, {param: {"adapt": False} for param in select(model, no_adapt, "no_adapt")})
-    groups.sort(key=lambda group: ("weight_decay" in group, "adapt" in group))
-    return groups if decay is None else with_layer_decay(groups, model, decay)
+    if decay is not None and is_only_stages(model):
+        raise ValueError(
+            "layer_decay counts the blocks up to the head, but this model is only a part of a pipeline. Make the "
+            "groups from the whole model, and keep the parameters of this rank's stages."
+        )
+    with whole_shapes(model.parameters()):
+        undecayed = select(model, no_decay, "no_decay") | declared_undecayed(model)
+        groups = split(single_group(model), {param: {"weight_decay": 0.0} for param in undecayed})
+        groups = split(groups, {param: {"adapt": False} for param in select(model, no_adapt, "no_adapt")})
+        groups.sort(key=lambda group: ("weight_decay" in group, "adapt" in group))
+        return groups if decay is None else with_layer_decay(groups, model, decay)

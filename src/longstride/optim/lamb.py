@@ -13,12 +13,12 @@ from longstride.rule.options import Betas, Limit, NotNegative, NotNegativeOrNone
 _ALWAYS, _NVIDIA = {"always_adapt": True}, {"weight_decay": 0.01, "max_grad_norm": 1.0}
 _DIALECTS = {
     "optax": _ALWAYS,
-    "mxnet": _ALWAYS,
-    "timm": _NVIDIA,
-    "apex": _NVIDIA,
+    "mxnet": _ALWAYS | {"lr": 1e-3},
+    "timm": _NVIDIA | {"lr": 1e-3},
+    "apex": _NVIDIA | {"lr": 1e-3},
     "mlperf": _NVIDIA | _ALWAYS,
 }
-_DIALECTS["keras"] = _ALWAYS | {"eps": 1e-7, "decoupled_weight_decay": True}
+_DIALECTS["keras"] = _ALWAYS | {"lr": 1e-3, "eps": 1e-7, "decoupled_weight_decay": True}
 
 
 @built_in(state={"exp_avg": 0.0, "exp_avg_sq": 0.0}, squares=("exp_avg_sq",), dialects=_DIALECTS)

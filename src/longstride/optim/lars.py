@@ -14,8 +14,8 @@ _Positive = Annotated[float, Range("a finite, positive number", lambda value: 0 
 _UNSCALED_MOMENTUM = {"always_adapt": True, "lr_in_momentum": True}
 _DIALECTS = {
     "mlperf": _UNSCALED_MOMENTUM | {"eps": 1e-7, "momentum": 0.9, "weight_decay": 1e-4},
-    "timm": {"eps": 1e-8},
-    "mxnet": _UNSCALED_MOMENTUM | {"momentum_correction": True},
+    "timm": {"lr": 1.0, "eps": 1e-8},
+    "mxnet": _UNSCALED_MOMENTUM | {"lr": 0.01, "momentum_correction": True},
     "optax": _UNSCALED_MOMENTUM | {"momentum": 0.9, "decay_in_norm": True},
     "simclr": _UNSCALED_MOMENTUM | {"momentum": 0.9, "decay_in_norm": True},
     "vicreg": {"always_adapt": True, "momentum": 0.9, "decay_in_norm": True},
@@ -100,7 +100,7 @@ def trust_ratio(weight_norm: Tensor, grad_norm: Tensor, coefficient: float, deca
     return torch.where((weight_norm == 0) | (grad_norm == 0), 1.0, ratio)
 
 
-@built_in(like=LARS, dialects={"apex": _APEX, "timm": _CLIPPED})
+@built_in(like=LARS, dialects={"apex": _APEX, "timm": _CLIPPED | {"lr": 1.0}})
 class LARC:
     """Layer-wise adaptive rate clipping: LARS in which the trust ratio may lower a learning rate, never raise it.
 

@@ -1,12 +1,12 @@
 """Refuses a step that would be wrong because another stack shows the optimizer only a part of the model."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from longstride import _torch
-from longstride.integrations.deepspeed import Call
+from longstride._structure import stages
+from longstride.integrations import deepspeed
 from longstride.rule.contract import Group
-from longstride.step.learning_rates import Schedule
-from longstride.step.settings import Settings
 
 
 def check_zero_redundancy(max_grad_norm: float | None) -> None:
@@ -19,32 +19,32 @@ def check_zero_redundancy(max_grad_norm: float | None) -> None:
         )
 
 
-def check_deepspeed(call: Call, settings: Settings, schedules: Sequence[Schedule | None]) -> None:
-    for rule, formula in zip(settings.rules, settings.formulas, strict=True) if call.is_flat else ():
-        if formula.needs_whole_tensors:
-            raise ValueError(
-                f"{rule.label} needs whole tensors, but DeepSpeed's ZeRO gives it flat shards that have lost the "
-                "tensors' boundaries. Use ZeRO's stage 0, or shard with torch.distributed.fsdp.fully_shard (FSDP2)."
-            )
-    if call.is_flat and (limit := settings.max_grad_norm) is not None:
+def check_zero(max_grad_norm: float | None) -> None:
+    if max_grad_norm is not None:
         raise ValueError(
-            f"DeepSpeed's ZeRO gives each step only a part of the gradients, so max_grad_norm (here {limit}) would "
-            "see a part of the norm. Pass max_grad_norm=None, and set gradient_clipping in DeepSpeed's config."
-        )
-    if call.is_partial and any(schedule is not None for schedule in schedules):
-        raise ValueError(
-            "DeepSpeed's ZeRO, in stage 3, calls step several times for each update, so a schedule given as lr "
-            "would advance too fast. Give the optimizer a number as lr, and pass "
-            "ls.Scheduler(optimizer, schedule) to DeepSpeed as lr_scheduler."
+            f"DeepSpeed's ZeRO gives each step only a part of the gradients, so max_grad_norm (here {max_grad_norm}) "
+            "would see a part of the norm. Pass max_grad_norm=None, and set gradient_clipping in DeepSpeed's config."
         )
 
 
-def check_pipeline(groups: Sequence[Group]) -> None:
-    """For an optimizer that clips. This searches all of Python's objects, so call it once."""
-    staged = {id(param) for module in _torch.pipeline_stage_modules() for param in module.parameters()}
-    if any(id(param) in staged for group in groups for param in group["params"]):
+def check_pipeline(groups: Sequence[Group], clips: bool, norm_group: Any) -> None:
+    """This may search all of Python's objects, so call it once."""
+    params = {param for group in groups for param in group["params"]}
+    stages.refuse_mistaken_heads(params)
+    if not clips:
+        return
+    trained = [
+        stage for stage in _torch.pipeline_stages() if any(p.requires_grad for p in stage.submod.parameters())
+    ]
+    own = [stage for stage in trained if not params.isdisjoint(stage.submod.parameters())]
+    if norm_group is None and (own or deepspeed.is_in_pipeline()):
         raise ValueError(
             f"These parameters are one stage of a pipeline, so max_grad_norm (here {groups[0]['max_grad_norm']}) "
-            "would clip by a part of the norm. Pass max_grad_norm=None, and before the step clip by the norm of "
-            "all the stages' gradients, with torch.nn.utils.clip_grads_with_norm_."
+            "would clip by a part of the norm. Pass the process group of the pipeline's stages as norm_group."
+        )
+    siblings = {stage.stage_index for stage in trained if own and stage.num_stages == own[0].num_stages}
+    if others := siblings - {stage.stage_index for stage in own}:
+        raise ValueError(
+            f"This rank also runs stage {min(others)} of the pipeline, whose gradients max_grad_norm would leave out. "
+            "Give the parameters of all of a rank's stages to one optimizer."
         )

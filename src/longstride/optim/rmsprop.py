@@ -10,7 +10,7 @@ from longstride.rule.options import Fraction, NotNegative
 
 _GOOGLE = {"alpha": 0.9, "eps_in_sqrt": True, "lr_in_momentum": True}
 _TENSORFLOW = _GOOGLE | {"eps": 1e-10, "initial_accumulator": 1.0}
-_KERAS = _GOOGLE | {"eps": 1e-7, "decoupled_weight_decay": True}
+_KERAS = _GOOGLE | {"lr": 1e-3, "eps": 1e-7, "decoupled_weight_decay": True}
 
 
 @built_in(

@@ -18,6 +18,7 @@ from longstride._structure.layers import (
 )
 from longstride._structure.marks import declared_undecayed
 from longstride._structure.selection import Filter, select
+from longstride.integrations.deepspeed import whole_shapes
 from longstride.optim.muon.stage import TRANSPOSED
 
 # In a parameter's own name, these words mark a table: values that are looked up, added or used one by one.
@@ -49,7 +50,8 @@ def muon_groups(
     and whatever `no_muon` picks. A group whose layers store their outputs as columns has `"transposed": True`.
 
     Args:
-        model: The model, before or after it is wrapped or sharded.
+        model: The model, before or after it is wrapped or sharded. For a stage of a pipeline, make the
+            `PipelineStage` first, which shows whether the stage has the model's head.
         adamw: Options for the AdamW groups, such as `{"lr_scale": 0.15, "betas": (0.9, 0.95)}`. With a
             `"rule"`, such as "nadam", these groups follow that rule in place of AdamW.
         no_muon: What else goes to AdamW, as a filter of the form that `param_groups` takes.
@@ -72,16 +74,17 @@ def muon_groups(
     if lazy := [name for name, param in model.named_parameters() if is_lazy(param)]:
         raise ValueError(f"{lazy[0]} has no shape yet. Run the model once before calling muon_groups.")
 
-    declared = declared_undecayed(model)
-    undecayed = select(model, no_decay, "no_decay") | declared
-    excluded = select(model, no_muon, "no_muon") | select(model, ("bias", "norm"), "") | declared
-    layouts = {param: layout for param, layout in _matrix_layouts(model).items() if param not in excluded}
-    for pattern, blocks in (row_blocks or {}).items():
-        if not (matched := select(model, pattern, "row_blocks") & layouts.keys()):
-            raise ValueError(
-                f"The pattern {pattern!r} in row_blocks matches only parameters that go to AdamW."
-            )
-        layouts |= {param: layouts[param] | {"row_blocks": blocks} for param in matched}
+    with whole_shapes(model.parameters()):
+        declared = declared_undecayed(model)
+        undecayed = select(model, no_decay, "no_decay") | declared
+        excluded = select(model, no_muon, "no_muon") | select(model, ("bias", "norm"), "") | declared
+        layouts = {param: layout for param, layout in _matrix_layouts(model).items() if param not in excluded}
+        for pattern, blocks in (row_blocks or {}).items():
+            if not (matched := select(model, pattern, "row_blocks") & layouts.keys()):
+                raise ValueError(
+                    f"The pattern {pattern!r} in row_blocks matches only parameters that go to AdamW."
+                )
+            layouts |= {param: layouts[param] | {"row_blocks": blocks} for param in matched}
     to_adamw = {"rule": "adamw", **(adamw or {})}
     groups = split(single_group(model), {param: layouts.get(param, to_adamw) for param in model.parameters()})
     groups = split(groups, {param: {"weight_decay": 0.0} for param in undecayed})

@@ -9,6 +9,7 @@ from longstride.backends.interpreter import PerTensor
 from longstride.rule.maths import where
 from longstride.rule.passes import KernelSpec, passes_of
 from longstride.rule.trace import Program, Symbol, apply, record
+from longstride.step.partitions import PartitionStepper
 
 
 class Stats(NamedTuple):
@@ -33,6 +34,15 @@ def collect(keys: Sequence[str | int], last: Any, state: Mapping[Any, Any]) -> d
             for row, position in enumerate(entry.position for entry in bucket.entries):
                 if had_gradient[position]:
                     result[tensors.keys[position]] = Stats(**{name: columns[name][row] for name in columns})
+    return result
+
+
+def of_partitions(steppers: Sequence[PartitionStepper]) -> dict[str | int, Stats]:
+    """By the names of the tensors that the flat partitions have pieces of."""
+    result: dict[str | int, Stats] = {}
+    for each in steppers:
+        names = [piece.name for piece in each.partition.pieces]
+        result |= collect(names, each.stepper.last if each.piece_states else None, each.piece_states)
     return result
 
 

@@ -13,6 +13,7 @@ from longstride.rule.codecs import PRECISION_TENSORS
 from longstride.rule.contract import Group
 from longstride.rule.quantisation import CODES, SCALES
 from longstride.step import quantised_state
+from longstride.step.pieces import whole_shape
 from longstride.step.plan import StepPlan
 from longstride.step.settings import Settings, Setup
 from longstride.step.sorting import refuse_sparse
@@ -144,7 +145,7 @@ def _draft(
     inexact = tuple(name for name in formula.state if name not in (*scalars, *rule.exact))
     asked = settings.state_dtypes[entry.group] if inexact else "float32"
     form = StateForm(param, label, asked, rule, formula)
-    numel = param.numel() * (2 if param.is_complex() else 1)
+    numel = whole_shape(param).numel() * (2 if param.is_complex() else 1)
     entry = entry._replace(numel=numel, scalars=scalars, vector=form.vector)
     if form.reason is not None:
         setup.selector.warn_once(form.reason, f"The state of {label} is not kept in {asked}: {form.reason}.")

@@ -74,12 +74,6 @@ class Groups:
             counts = self.counts()
             self._publish(counts[0] + (not skipped), counts[1] + skipped)
 
-    def take_back(self) -> None:
-        """Undo the count of the last step. Call before a step that belongs to the same update."""
-        applied, skipped = self.counts()
-        self.leave_device()
-        self._publish(max(0, applied - 1), skipped)
-
     def plain_values(self) -> list[Group]:
         """For each group, the entries that the device holds, as numbers."""
         if self.host_knows:

@@ -74,6 +74,7 @@ class StepPlan:
             self._by_round.setdefault(traits[bucket.entries[0].position].round, []).append(bucket)
         self.entries, self.buckets = entries, list(shardings)
         self._meshes = shards.mesh_sums(shardings, weight_count)
+        shards.refuse_overlap(setup.norm_group, shardings.values())
         self._unsharded = [bucket for bucket, sharding in shardings.items() if sharding is None]
         self._reduced = [each for each, sharding in shardings.items() if sharding and each.passes.total_count]
         self._most_passes = max((len(bucket.passes.each) for bucket in self._reduced), default=0)

@@ -13,6 +13,7 @@ from longstride.backends import rows
 from longstride.rule import codecs
 from longstride.rule.quantisation import BLOCK, CODES, HALFWAY, SCALES, Blocks
 from longstride.step import shards
+from longstride.step.pieces import container_of, piece_of
 from longstride.step.shard_slices import slices_by_rank
 
 ORDER = "block_order"
@@ -28,8 +29,10 @@ _ELEMENTS_AT_ONCE = 1 << 20
 def storage_of(param: Any, asked: str) -> tuple[str, str | None]:
     """The dtype in which a weight's state is kept, and any reason to warn that it is not the dtype `asked` for.
 
-    This depends on the whole parameter, and not on the shard that a rank has.
+    This depends on the whole parameter, and not on the shard that a rank has. For a piece of a flat partition,
+    it depends on the partition, whose state it views.
     """
+    param = container_of(param)
     if asked == "float32" or param.numel() < (_SMALLEST if param.ndim > 1 else _SMALLEST_VECTOR):
         return "float32", None
     if codecs.compute_dtype(param.dtype) != torch.float32:
@@ -66,7 +69,9 @@ def row_length(param: Tensor) -> int:
 def seed_offset(param: Any, position: int) -> int:
     """Where a weight's random bits start. A shard of whole rows gets the bits that it would in the whole tensor."""
     first = 0
-    if (sharding := shards.sharding_of(param)) is not None:
+    if (piece := piece_of(param)) is not None:
+        first = piece.elements.start
+    elif (sharding := shards.sharding_of(param)) is not None:
         mesh = sharding.mesh
         found = slices_by_rank(tuple(param.shape), tuple(mesh.shape), tuple(param.placements))
         rank = mesh.mesh.flatten().tolist().index(mesh.get_rank())

@@ -19,11 +19,13 @@ class Setup(NamedTuple):
     Attributes:
         replicas: The process group whose ranks share the stage for matrices, if any.
         replays: Whether that stage is replayed from a CUDA graph.
+        norm_group: The process group over which `max_grad_norm` adds its squares, if any.
     """
 
     selector: BackendSelector
     replicas: Any = None
     replays: bool = True
+    norm_group: Any = None
 
 
 class Settings(NamedTuple):
@@ -41,6 +43,18 @@ class Settings(NamedTuple):
     max_grad_norm: float | None
     table: np.ndarray
     kernel_key: Any
+
+    def of_group(self, index: int) -> "Settings":
+        """The settings of a step that has only this group."""
+        only = slice(index, index + 1)
+        return Settings(
+            self.rules[only],
+            self.formulas[only],
+            self.state_dtypes[only],
+            self.max_grad_norm,
+            self.table[only],
+            self.kernel_key,
+        )
 
 
 def settings_of(rules: Sequence[Rule], groups: Sequence[Group]) -> Settings:

@@ -1,7 +1,7 @@
 """Sharded tensors: this rank's part of a tensor, and reductions over all the ranks' parts."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from longstride.backends import memory
 from longstride.backends.protocol import Bucket
 from longstride.rule.maths import scalar_dtype
 from longstride.rule.trace import REDUCTIONS
+from longstride.step.pieces import piece_of
 
 
 class Sharding(NamedTuple):
@@ -36,6 +37,8 @@ def local(tensor: Tensor) -> Tensor:
 
 def sharding_of(tensor: Any) -> Sharding | None:
     """None if this rank has all of `tensor`, or is outside its mesh."""
+    if (piece := piece_of(tensor)) is not None:
+        return Sharding(piece.mesh, (0,)) if piece.mesh.size() > 1 else None
     if not is_dtensor(tensor) or tensor.device_mesh.get_coordinate() is None:
         return None
     mesh = tensor.device_mesh
@@ -116,6 +119,16 @@ def mesh_sums(shardings: Mapping[Bucket, Sharding | None], weight_count: int) ->
         if sharding is not None:
             by_mesh.setdefault(sharding.mesh, {})[bucket] = sharding
     return [MeshSum(members, weight_count) for members in by_mesh.values()]
+
+
+def refuse_overlap(norm_group: Any, shardings: Iterable[Sharding | None]) -> None:
+    """A sum over a mesh is complete already, so a sum over `norm_group` must not include that mesh's other ranks."""
+    for mesh in {each.mesh for each in shardings if each} if norm_group is not None else ():
+        if len(both := set(dist.get_process_group_ranks(norm_group)) & set(mesh.mesh.flatten().tolist())) > 1:
+            raise ValueError(
+                f"The ranks {sorted(both)} are in norm_group, but they also share tensors, whose norms would count "
+                "more than once. Pass a group that has one rank of each stage of the pipeline."
+            )
 
 
 def placed_like(tensor: Any, weight: Any, label: str, name: str) -> Tensor:

@@ -14,15 +14,21 @@ from longstride.rule.codecs import PRECISION_TENSORS
 from longstride.rule.contract import Formula, Rule
 from longstride.rule.quantisation import CODES, SCALES
 from longstride.step import quantised_state, shards
+from longstride.step.pieces import whole_shape
 from longstride.step.quantised_state import ORDER
 
 # Neither gloo nor NCCL can send int16. A distributed checkpoint casts by value to the dtype that it is asked for,
 # so int16 remainders that are already stored load exactly into int32. They would not into a 16-bit float.
 _SAVED_REMAINDER = torch.int32
 
+PER_TENSOR = "per_tensor"
+"""In the state of a flat partition, the key of a list that has each tensor's scalars and vector, in a dict."""
+
 
 class StateForm:
     """The form in which the kernels need one parameter's state. No method changes the state that it is given.
+
+    With `is_partition`, the form leaves out what a flat partition holds under `PER_TENSOR`.
 
     Attributes:
         storage: The name of the dtype in which the state is kept, unless the rule wants it exact.
@@ -30,14 +36,28 @@ class StateForm:
         vector: The name of the state of the formula's stage for matrices, if any.
     """
 
-    def __init__(self, param: Tensor, label: str, state_dtype: str, rule: Rule, formula: Formula) -> None:
+    def __init__(
+        self,
+        param: Tensor,
+        label: str,
+        state_dtype: str,
+        rule: Rule,
+        formula: Formula,
+        *,
+        is_partition: bool = False,
+    ) -> None:
         self.param, self.label, self._rule, self._local = param, label, rule, shards.local(param)
         self.storage, self.reason = quantised_state.storage_of(param, state_dtype)
         self._needed, self.is_counted = formula.state, bool(formula.state or formula.program.find("step"))
+        if is_partition:
+            self._needed = {name: value for name, value in formula.state.items() if name not in rule.scalars}
+            formula = formula._replace(matrices=None)
         self.vector = formula.matrices.vector if formula.matrices else None
         self._plain_shapes: dict[Any, tuple[int, ...]] = dict.fromkeys(rule.scalars, ())
         if formula.matrices:  # This also refuses options that do not fit the shape.
-            self._plain_shapes[self.vector] = (formula.matrices.layout(param.shape, label).vector_length,)
+            self._plain_shapes[self.vector] = (
+                formula.matrices.layout(whole_shape(param), label).vector_length,
+            )
 
     def ready_for_step(self, current: Mapping[str, Any]) -> dict[str, Any]:
         """The state with which the parameter can take a step.

@@ -11,6 +11,7 @@ from longstride.rule.contract import Group, Rule
 from longstride.step import graphs
 from longstride.step.gather import StepTensors
 from longstride.step.groups import Groups
+from longstride.step.norm_group import NormGroup
 from longstride.step.plan import Deferred, StepPlan
 from longstride.step.settings import Settings, SettingsReader, Setup
 
@@ -56,7 +57,9 @@ class Stepper:
             tensors = StepTensors(groups, state, settings, self.setup, tensors)
         plan = tensors.plan
         try:
-            if not state and self.groups.were_zeroed() and not plan.any_gradient_on_any_rank():
+            norm = NormGroup(self.setup.norm_group, plan)
+            is_idle = not state and self.groups.were_zeroed() and not plan.any_gradient_on_any_rank()
+            if is_idle and norm.are_all_idle():
                 # This is distributed checkpointing's dummy step, whose only purpose is to make the state.
                 self._keep(tensors, state)
                 return []
@@ -64,9 +67,9 @@ class Stepper:
             if because := self.groups.why_outdated(None if first.is_host else first.device):
                 self.leave_device(because)
             if first.is_host:
-                is_applied = self._begin_on_host(plan, settings, signals)
+                is_applied = self._begin_on_host(plan, settings, signals, norm)
             else:
-                is_applied = self._begin_on_device(groups, state, plan, settings, signals)
+                is_applied = self._begin_on_device(groups, state, plan, settings, signals, norm)
             self.clipped_by = None if settings.max_grad_norm is None else first.buffers.control
             deferred = []
             if is_applied:
@@ -79,13 +82,12 @@ class Stepper:
         finally:
             plan.release()
 
-    def _begin_on_host(self, plan: StepPlan, settings: Settings, signals: Signals) -> bool:
+    def _begin_on_host(self, plan: StepPlan, settings: Settings, signals: Signals, norm: NormGroup) -> bool:
         """Make the control vector. False if an overflow skips the step."""
         (workspace,) = plan.workspaces
         lrs = self.groups.lrs(None)
         workspace.write_coefficients(settings.table)
-        if settings.max_grad_norm is not None:
-            signals = signals._replace(grad_squares=plan.grad_squares())
+        signals = norm.completed(signals, clips=settings.max_grad_norm is not None)
         control.on_host(workspace.buffers.control.numpy(), lrs, signals, settings.max_grad_norm)
         return signals.found_inf is None or not signals.found_inf
 
@@ -96,6 +98,7 @@ class Stepper:
         plan: StepPlan,
         settings: Settings,
         signals: Signals,
+        norm: NormGroup,
     ) -> bool:
         """Have the device make the control vector. Only the device will know if the step is skipped."""
         first = plan.workspaces[0]
@@ -120,8 +123,7 @@ class Stepper:
                 self._graphs.record(groups, state, plan, settings, sources)
             else:
                 workspace.send()
-        if settings.max_grad_norm is not None:
-            signals = signals._replace(grad_squares=plan.grad_squares())
+        signals = norm.completed(signals, clips=settings.max_grad_norm is not None)
         assert self.groups.on_device is not None
         plan.tick(self.groups.on_device, sources, signals)
         if capturing:

@@ -24,7 +24,7 @@ from longstride.step.learning_rates import Schedule, lr_or_nan
 from longstride.step.lr_scale import LR_SCALE, VERSION
 from longstride.step.quantised_state import ORDER
 from longstride.step.settings import settings_of
-from longstride.step.state import StateForm, with_codes_and_scales
+from longstride.step.state import PER_TENSOR, StateForm, with_codes_and_scales
 
 # Other libraries count no steps for a tensor whose whole state is one of these, as it needs no bias correction.
 _UNCOUNTED = {"momentum_buffer", "exp_avg"}
@@ -120,8 +120,7 @@ class _StateReader:
         self._rule, self._is_foreign, self._state_dtype = rule, is_foreign, checked[STATE_DTYPE]
         self.formula = rule.formula(checked)
         self._needed = self.formula.state.keys()
-        # An option that has been turned on since the last step has no state yet.
-        self._always_needed = self._needed & rule.formula(rule.checked(rule.defaults())).state.keys()
+        self._always_needed = self._needed & rule.default_state.keys()
         # timm's and apex's LAMB count steps for each group, and not for each tensor.
         self._group_step = group.pop(STEP, None) if is_foreign else None
         self._known = with_codes_and_scales(saved_form.state_names(rule)) | {STEP, ORDER, *PRECISION_TENSORS}
@@ -131,14 +130,18 @@ class _StateReader:
         self.unknown_names: set[Any] = set()
 
     def read(self, param: Tensor, label: str, entry: Mapping[Any, Any]) -> dict[Any, Any]:
-        form = StateForm(param, label, self._state_dtype, self._rule, self.formula)
+        if not entry:
+            return {}
+        is_partition = PER_TENSOR in entry
+        form = StateForm(param, label, self._state_dtype, self._rule, self.formula, is_partition=is_partition)
         values = {name: value for name, value in entry.items() if name in self._known and value is not None}
         if values and self._is_foreign:
             values = self._with_step_count(label, values)
         names = dict.fromkeys(
             name.removesuffix(CODES) for name in values if name != ORDER and not name.endswith(SCALES)
         )
-        if values and self._always_needed and (missing := {*self._always_needed, STEP} - names.keys()):
+        needed = self._always_needed - set(self._rule.scalars if is_partition else ())
+        if values and needed and (missing := {*needed, STEP} - names.keys()):
             raise ValueError(f"This state is damaged: the state of {label} lacks {sorted(missing)}.")
         state: dict[Any, Any] = {}
         for name in names:

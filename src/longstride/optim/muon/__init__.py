@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from longstride._values import as_number
+from longstride.integrations.deepspeed import shape_of
 from longstride.optim import formulas, new_group
 from longstride.optim.base import FusedOptimizer
 from longstride.optim.classes import built_in
@@ -100,7 +101,7 @@ def _check_group(group: Group, defaults: Group) -> None:
     for index, item in enumerate(params):
         name, param = item if isinstance(item, tuple) else (names.get(index), item)
         if isinstance(param, Tensor) and not is_lazy(param):
-            stage.layout(param.shape, label_of(name) if name else f"tensor {index} of a group")
+            stage.layout(shape_of(param), label_of(name) if name else f"tensor {index} of a group")
 
 
 class _MuonBase(FusedOptimizer):

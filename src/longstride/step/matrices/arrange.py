@@ -1,6 +1,7 @@
 """Checks the weights that have a stage for matrices, and sorts them into rounds."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from longstride.step import shards
 from longstride.step.matrices.rounds import ReplicatedRound, Round, local_rounds
 from longstride.step.matrices.sharded import ShardedRound
 from longstride.step.matrices.stacks import Matrix, StackKey
+from longstride.step.pieces import piece_of, whole_shape
 from longstride.step.shard_slices import slices_by_rank
 
 
@@ -21,11 +23,16 @@ def matrix_of(entry: Entry, weight: Any, stage: MatrixStage, fused: MatrixKernel
     local = shards.local(weight)
     dtype = stage.direction_dtype(local, entry.label)
     key = StackKey(tuple(local.shape), _memory_order(local), stage, fused, local.device, dtype)
-    length = stage.layout(weight.shape, entry.label).vector_length
+    shape, piece = tuple(whole_shape(weight)), piece_of(weight)
+    length = stage.layout(shape, entry.label).vector_length
+    if piece is not None and piece.mesh.size() > 1:
+        return Matrix(
+            entry, key, range(length), piece.mesh, [(range(*ends),) for ends in pairwise(piece.cuts)], shape
+        )
     mesh = weight.device_mesh if shards.is_dtensor(weight) else None
     if mesh is None or mesh.size() == 1 or mesh.get_coordinate() is None:
         return Matrix(entry, key, range(length))
-    by_place = slices_by_rank(tuple(weight.shape), tuple(mesh.shape), weight.placements)
+    by_place = slices_by_rank(shape, tuple(mesh.shape), weight.placements)
     place = mesh.mesh.flatten().tolist().index(dist.get_rank())
     # torch gives an empty shard various shapes.
     if by_place is None or (
@@ -33,9 +40,9 @@ def matrix_of(entry: Entry, weight: Any, stage: MatrixStage, fused: MatrixKernel
     ):
         raise ValueError(
             f"Cannot tell which part of {entry.label} each rank has: its placements are {weight.placements}, "
-            f"and this rank has {key.shape} of {tuple(weight.shape)}."
+            f"and this rank has {key.shape} of {shape}."
         )
-    return Matrix(entry, key, range(length), mesh, by_place)
+    return Matrix(entry, key, range(length), mesh, by_place, shape)
 
 
 def _memory_order(tensor: Tensor) -> tuple[int, ...]:

@@ -20,10 +20,12 @@ class _Job(NamedTuple):
     """What one rank transforms of a tensor: all of it, or some layers of a stack.
 
     Attributes:
-        region: The slice of the tensor that the rank transforms.
+        layers: The indices along the tensor's first dimension that the rank transforms.
+        region: The same elements, as a slice of the kind that the shards are.
         pieces: Each slice that the job has in common with a shard, and the ranks that hold that shard.
     """
 
+    layers: range
     region: ShardSlice
     pieces: list[tuple[ShardSlice, list[int]]]
 
@@ -40,9 +42,9 @@ class ShardedRound(Round):
         matrices, jobs, own_slices = [], [], []
         for shard in shards:
             by_rank = tuple(region for _, region in sorted(zip(ranks, shard.slices, strict=True)))
-            shape = tuple(max(region[dim].stop for region in by_rank) for dim in range(len(by_rank[0])))
+            shape = shard.whole_shape
             for job in _jobs(shape, by_rank, shard.key.stage.layout(shape).is_stack):
-                matrices.append(_matrix_in(shard, shape, job.region))
+                matrices.append(_matrix_in(shard, job.layers))
                 jobs.append(job)
                 own_slices.append(by_rank[me])
         # A matrix that lies whole on some ranks, as experts often do, is transformed on one of those ranks.
@@ -68,7 +70,7 @@ class ShardedRound(Round):
                         self._there.outgoing[owner].append(held)
                     self._back.incoming[owner].append(held)
                 if me == owner:
-                    place = wholes[id(matrix)][within(region, job.region)]
+                    place = wholes[id(matrix)].view(*map(len, job.region))[within(region, job.region)]
                     self._there.incoming[sender].append(place)
                     for holder in holders:
                         self._back.outgoing[holder].append(place)
@@ -84,22 +86,28 @@ def _jobs(shape: tuple[int, ...], by_rank: tuple[ShardSlice, ...], is_stack: boo
     holders: dict[ShardSlice, list[int]] = {}
     for rank, region in enumerate(by_rank):
         holders.setdefault(region, []).append(rank)
-    whole = tuple(map(range, shape))
-    layers = [whole[0]]
+    is_flat, layer_size = len(by_rank[0]) < len(shape), math.prod(shape[1:])
+    shares = [range(shape[0])]
     if is_stack:  # Cut the stack where the shards do, and further until there is a job for each rank.
-        cuts = list(dict.fromkeys(region[0] for region in by_rank if region[0]))
+        cuts = [region[0] for region in by_rank]
+        if is_flat:  # A layer goes with the shard in which it begins.
+            cuts = [range(-(-cut.start // layer_size), -(-cut.stop // layer_size)) for cut in cuts]
+        cuts = list(dict.fromkeys(filter(None, cuts)))
         each = -(-len(by_rank) // max(1, len(cuts)))
-        layers = [chunk(cut, each, which) for cut in cuts for which in range(each)]
+        shares = [chunk(cut, each, which) for cut in cuts for which in range(each)]
     jobs = []
-    for region in filter(all, ((some, *whole[1:]) for some in layers)):
+    for layers in filter(None, shares if layer_size else ()):
+        elements = range(layers.start * layer_size, layers.stop * layer_size)
+        region = (elements,) if is_flat else (layers, *map(range, shape[1:]))
         pieces = [(overlap(region, shard), ranks) for shard, ranks in holders.items()]
-        jobs.append(_Job(region, [(piece, ranks) for piece, ranks in pieces if all(piece)]))
+        jobs.append(_Job(layers, region, [(piece, ranks) for piece, ranks in pieces if all(piece)]))
     return jobs
 
 
-def _matrix_in(shard: Matrix, shape: tuple[int, ...], region: ShardSlice) -> Matrix:
-    key = shard.key._replace(shape=tuple(map(len, region)), order=tuple(range(len(region))))
-    start, stop = (len(shard.in_vector) * layer // shape[0] for layer in (region[0].start, region[0].stop))
+def _matrix_in(shard: Matrix, layers: range) -> Matrix:
+    count, *rest = shard.whole_shape
+    key = shard.key._replace(shape=(len(layers), *rest), order=tuple(range(1 + len(rest))))
+    start, stop = (len(shard.in_vector) * layer // count for layer in (layers.start, layers.stop))
     return Matrix(shard.entry, key, range(start, stop))
 
 

@@ -43,6 +43,8 @@ class Matrix(NamedTuple):
     Attributes:
         in_vector: Its part of the weight's vector.
         mesh, slices: For a shard, the weight's mesh, and every rank's slice in the order of the flattened mesh.
+            The slices of a flat partition's piece have one dimension, which runs over all the weight's elements.
+        whole_shape: For a shard, the weight's shape.
     """
 
     entry: Entry
@@ -50,6 +52,7 @@ class Matrix(NamedTuple):
     in_vector: range
     mesh: Any = None
     slices: Sequence[ShardSlice] = ()
+    whole_shape: tuple[int, ...] = ()
 
 
 def room_for(matrices: Sequence[Matrix]) -> int:

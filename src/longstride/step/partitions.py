@@ -1,0 +1,149 @@
+"""Steps a flat partition. A rule that needs whole tensors steps views of the pieces in it, as if they were shards.
+
+The state belongs to the flat tensor and has its shape, so that the other stack can save and reshard the state.
+"""
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from longstride.backends.control import Signals
+from longstride.backends.protocol import STEP
+from longstride.rule.contract import Group
+from longstride.step import pieces
+from longstride.step.gather import label_of
+from longstride.step.groups import Groups
+from longstride.step.settings import Settings, Setup
+from longstride.step.state import PER_TENSOR, StateForm, names_in_codes
+from longstride.step.stepper import Stepper
+
+
+class PartitionStepper:
+    """Has a `Stepper` with one group of its own, so that each partition keeps its plan from update to update.
+
+    Attributes:
+        piece_states: The state of each view. It is empty if the partition is stepped as one tensor.
+    """
+
+    def __init__(self, partition: pieces.Partition, settings: Settings, setup: Setup) -> None:
+        self.partition, self._group, groups = partition, Group(lr=0.0), Groups()
+        groups.replace([self._group], [None], (0, 0))
+        self.stepper = Stepper(
+            settings.rules[partition.group], Setup(setup.selector, replays=setup.replays), groups
+        )
+        self.piece_states: dict[Tensor, dict[str, Any]] = {}
+        self._all_settings: Settings | None = None
+        self._seen: list[Any] = []
+        self._per_tensor: list[dict[str, Any]] = []
+
+    def check(self, state: Mapping[Tensor, Any], settings: Settings) -> None:
+        """Raise if the step would be wrong. An update checks all its partitions before it changes the first."""
+        if settings is not self._all_settings:
+            self._all_settings, self._settings = settings, settings.of_group(self.partition.group)
+        (rule,), (formula,), (state_dtype,), *_ = self._settings
+        current = state.get(self.partition.flat, {})
+        self._in_pieces = formula.needs_whole_tensors or PER_TENSOR in current
+        if self._in_pieces and self.partition.obstacle:
+            raise ValueError(
+                f"{rule.label} needs whole tensors, and cannot run here. {self.partition.obstacle}"
+            )
+        if self._in_pieces and state_dtype == "int8":
+            raise ValueError(
+                f"{rule.label} cannot keep 8-bit state under ZeRO, because the tensors' boundaries would cut through "
+                'the blocks that share a scale. Pass state_dtype="bfloat16" or "float32", or shard with FSDP2.'
+            )
+        held = {*current, *names_in_codes(current), *next(iter(current.get(PER_TENSOR, ())), ())}
+        needed = formula.state.keys()
+        if needed & held and (lost := needed - held) and (lost := lost & rule.default_state.keys()):
+            raise ValueError(
+                f"The state of {rule.label} lacks {sorted(lost)}. A universal checkpoint keeps only exp_avg, "
+                "exp_avg_sq and step. Resume from DeepSpeed's own checkpoint, on the same number of ranks."
+            )
+
+    def step(self, state: MutableMapping[Tensor, Any], lr: Any, signals: Signals) -> None:
+        """Call `check` before."""
+        flat, self._group["lr"] = self.partition.flat, lr
+        current = state.get(flat, {})
+        if not self._in_pieces:
+            self._group["params"], self.piece_states, self._seen = [flat], {}, []
+            self.stepper.step([self._group], {flat: current}, self._settings, signals, defer=False)
+        elif flat.grad is not None:
+            ready = current if self._seen == self._identity(current) else self._make_views(current)
+            self._step_views(flat.grad, ready.get(STEP), signals)
+            if ready is not current:
+                current.clear()
+                current.update(ready)
+                self._seen = self._identity(current)
+        state[flat] = current
+
+    def _step_views(self, grad: Tensor, count: Tensor | None, signals: Signals) -> None:
+        # The kernels advance a counter for each tensor, but the state has one counter for the partition.
+        if count is not None:
+            self._counts.copy_(count)
+        try:
+            for weight, its_grad in zip(self.piece_states, self._split(grad), strict=True):
+                weight.grad = its_grad
+            self.stepper.step([self._group], self.piece_states, self._settings, signals, defer=False)
+        finally:
+            for weight in self.piece_states:
+                weight.grad = None
+        if count is not None:
+            count.copy_(self._counts[0])
+
+    def _identity(self, state: Mapping[str, Any]) -> list[Any]:
+        """All that the views depend on. The views keep their memory alive, so an address cannot come back."""
+        values = [self.partition.flat, *state.values()]
+        places = [value.data_ptr() if isinstance(value, Tensor) else id(value) for value in values]
+        return [self._settings.kernel_key, list(state), places]
+
+    def _make_views(self, current: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the state with which the partition can take a step, and make views of its pieces."""
+        flat, its_pieces = self.partition.flat, self.partition.pieces
+        (rule,), (formula,), (state_dtype,), *_ = self._settings
+        form = StateForm(flat, "a partition", state_dtype, rule, formula, is_partition=True)
+        ready = form.ready_for_step(current)
+        self._plan_split()
+        self._counts = flat.new_zeros(len(its_pieces), dtype=torch.float32)
+        columns: dict[str, Sequence[Tensor]] = {STEP: self._counts.unbind()} if form.is_counted else {}
+        for name, value in ready.items():
+            if isinstance(value, Tensor) and value.shape == flat.shape and value.is_contiguous():
+                columns[name] = self._split(value)
+        # If an option has only now called for whole tensors, every tensor starts from the partition's scalars.
+        scalars = {name: ready.pop(name) for name in rule.scalars if name in ready}
+        kept = ready.get(PER_TENSOR) or [
+            {name: each.clone() for name, each in scalars.items()} for _ in its_pieces
+        ]
+        self.piece_states, self._per_tensor = {}, []
+        for index, (piece, weight, own) in enumerate(zip(its_pieces, self._split(flat), kept, strict=True)):
+            pieces.mark(weight, piece, flat)
+            views = {name: column[index] for name, column in columns.items()}
+            whole = StateForm(weight, label_of(piece.name), state_dtype, rule, formula).ready_for_step(
+                own | views
+            )
+            self._per_tensor.append({name: value for name, value in whole.items() if name not in views})
+            self.piece_states[weight] = whole | views
+        self._group.update(params=list(self.piece_states), param_names=[piece.name for piece in its_pieces])
+        return ready | ({PER_TENSOR: self._per_tensor} if formula.matrices or any(self._per_tensor) else {})
+
+    def _plan_split(self) -> None:
+        """Work out the lengths of the pieces and of the padding between them, in their order in memory."""
+        places = [(piece.offset, len(piece.elements)) for piece in self.partition.pieces]
+        self._lengths, self._places, end = [], [0] * len(places), 0
+        for index, (offset, length) in sorted(enumerate(places), key=itemgetter(1)):
+            if length and offset > end:
+                self._lengths.append(offset - end)
+            self._places[index] = len(self._lengths)
+            self._lengths.append(length)
+            end = offset + length if length else end
+        self._lengths.append(self.partition.flat.numel() - end)
+
+    def _split(self, flat: Tensor) -> list[Tensor]:
+        """A view of each piece. On a single rank, a piece is a whole tensor and has that tensor's shape."""
+        parts = flat.detach().split_with_sizes(self._lengths)
+        views, its_pieces = [parts[place] for place in self._places], self.partition.pieces
+        if len(its_pieces[0].cuts) > 2:
+            return views
+        return [view.view(piece.shape) for view, piece in zip(views, its_pieces, strict=True)]
