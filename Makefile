@@ -56,6 +56,8 @@ $(VENV)/.has-train: pyproject.toml | $(VENV)/bin/python
 
 $(VENV)/.has-test: pyproject.toml | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install --quiet -e ".[train,test]"
+# Its optimizers need only these two packages. Its other dependencies are large, and would downgrade ours.
+	$(VENV)/bin/python -m pip install --quiet --no-deps torchtitan==0.4.0 spmd-types==0.3.1
 	touch $@ $(VENV)/.has-train
 
 $(XLA_VENV)/.ready: pyproject.toml | $(XLA_VENV)/bin/python

@@ -23,16 +23,17 @@ from tests import triton_interpreter
 from tests.processes import finish_all, start_ranks
 
 DEVICE = os.environ.get("RANKS_DEVICE", "cpu")
+_ON_A_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
-def on_ranks(*worlds, after=None):
+def on_ranks(*worlds, after=None, devices=("cpu", "cuda")):
     """Make a test for each world size. `after` is the size of an earlier launch whose files the test reads."""
 
     def as_test(check):
         @pytest.mark.slow
         @pytest.mark.xdist_group(check.__module__)
         @pytest.mark.parametrize("world", worlds)
-        @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+        @pytest.mark.parametrize("device", [_ON_A_GPU if each == "cuda" else each for each in devices])
         def test(world, device, tmp_path_factory):
             if device == "cuda" and torch.cuda.device_count() < world:
                 pytest.skip(f"needs {world} CUDA devices")
@@ -82,7 +83,7 @@ def _run_checks(module):
         triton_interpreter.turn_on()
     dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", timeout=timedelta(seconds=300))
     world, outcomes = dist.get_world_size(), {}
-    for name, test in vars(importlib.import_module(module)).items():
+    for name, test in list(vars(importlib.import_module(module)).items()):
         if name.startswith("test_") and world in getattr(test, "worlds", ()):
             try:
                 test.check()

@@ -132,6 +132,22 @@ print(json.dumps(outcome))
     assert report._cells(rows[0] | {"ours_bytes_per_weight": 2.2})["at most (bytes)"] == "2.15 missed"
 
 
+@pytest.mark.slow
+def test_lamb_is_timed_under_zero_alone_and_within_deepspeeds_step():
+    code = """
+import json, deepspeed, torch
+from longstride.bench import command, session, zero
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+zero.MODELS = ["lenet"]
+print(json.dumps(command.measure(["zero"], session.Session(torch.device("cpu"), rounds=1), 1, on_ranks=True)))
+"""
+    output, _ = finish_all(start_ranks(2, "-c", code))
+    alone, within = report.summarise([json.loads(output.splitlines()[-1])], "cpu")["rows"]
+    assert (alone["ours"], alone["against"], alone["target"]) == ("LAMB", "torch AdamW, fused", 1.5)
+    assert 0 < alone["ours_ms"] < within["ours_ms"]
+    assert 0 < alone["peer_ms"] < within["peer_ms"]
+
+
 def test_muon_is_timed_beside_both_peers_which_reach_our_weights(monkeypatch):
     assert [len(shapes()) for shapes in models.MATRICES["cpu"].values()] == [48, 53]
     monkeypatch.setitem(models.MATRICES, "cpu", {"two": lambda: [(32, 96), (48, 48)]})

@@ -3,23 +3,26 @@
 import os
 import runpy
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.nn.functional import cross_entropy
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import longstride as ls
-from tests.processes import finish, start
+from tests.processes import finish, finish_all, start, start_ranks
 from tests.support import assert_near, assert_same, params_of
 from tests.train.helpers import command, logged
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 STEPS, STOP = 24, 8
-IN_ONE_PROCESS = sorted({path.stem for path in EXAMPLES.glob("with_*.py")} - {"with_lightning_fsdp"})
+TESTED_APART = {"with_lightning_fsdp", "with_deepspeed", "with_pipeline", "with_torchtitan"}
+IN_ONE_PROCESS = sorted({path.stem for path in EXAMPLES.glob("with_*.py")} - TESTED_APART)
 # Inductor has a test of its own, in test_compile.py.
 ARGUMENTS = {"with_compile": ["--compiler", "aot_eager"]}
 
@@ -122,6 +125,16 @@ def test_timms_factory_gives_the_same_run_with_its_own_lamb(tmp_path):
     assert_near(*zip(*pairs, strict=True), 1e-3)
 
 
+@pytest.mark.parametrize(("name", "kind"), [("lamb", ls.LAMB), ("lars", ls.LARS), ("larc", ls.LARC)])
+def test_timms_factory_needs_no_learning_rate(name, kind):
+    import timm.optim
+
+    registry, model = timm.optim.OptimizerRegistry(), torch.nn.Linear(2, 2)
+    registry.register(timm.optim.OptimInfo("ours", kind, defaults={"dialect": "timm"}))
+    theirs = timm.optim.create_optimizer_v2(model, name)
+    assert registry.create_optimizer(model, "ours").param_groups[0]["lr"] == theirs.param_groups[0]["lr"]
+
+
 def test_trainer_builds_the_optimizer_and_its_own_scheduler_from_a_class(tmp_path):
     import timm.optim
     from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
@@ -167,6 +180,73 @@ def test_lightning_with_fsdp2_on_two_ranks_resumes_and_equals_one_plain_process(
             cross_entropy(model(inputs[batch]), targets[batch]).backward()
             optimizer.step()
     assert_near(torch.load(tmp_path / "weights.pt").values(), model.parameters(), 1e-4)
+
+
+def muon_in_a_plain_loop(max_norm):
+    torch.manual_seed(0)
+    inputs, nn = torch.randn(256, 16), torch.nn
+    model = nn.Sequential(nn.Linear(16, 33), nn.ReLU(), nn.Linear(33, 21), nn.ReLU(), nn.Linear(21, 4))
+    lr = ls.schedules.warmup(ls.schedules.cosine(0.05, 0.0, steps=STEPS - 4), steps=4)
+    optimizer = ls.Muon(ls.muon_groups(model), lr=lr, weight_decay=0.01, ns_dtype="float32")
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        cross_entropy(model(inputs), inputs[:, :4].argmax(1)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+        optimizer.step()
+    return model.parameters()
+
+
+def stop_and_resume_on_two_ranks(name, out, before=""):
+    """Muon is made to iterate in float32. Some processors would take 16 bits, which magnify the ranks' rounding."""
+    code = f"""{before}
+import functools, runpy, time, longstride as ls
+ls.Muon = functools.partial(ls.Muon, ns_dtype="float32")
+runpy.run_path({str(EXAMPLES / name)!r}, run_name="__main__")
+time.sleep(0.1)"""
+    for arguments in (["--stop", STOP], []):
+        output = "".join(finish_all(start_ranks(2, "-c", code, out, *arguments, CUDA_VISIBLE_DEVICES="")))
+    assert f"update {STOP}:" not in output
+    assert f"update {STOP + 1}:" in output
+
+
+@pytest.mark.slow
+def test_deepspeed_on_two_ranks_resumes_and_equals_one_plain_process(tmp_path):
+    without_building = "import deepspeed; deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False"
+    stop_and_resume_on_two_ranks("with_deepspeed.py", tmp_path, without_building)
+    assert_near(torch.load(tmp_path / "weights.pt").values(), muon_in_a_plain_loop(1.0), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_pipeline_on_two_ranks_resumes_and_equals_one_plain_process(tmp_path):
+    stop_and_resume_on_two_ranks("with_pipeline.py", tmp_path)
+    stages = [torch.load(tmp_path / f"stage-{rank}.pt")["model"] for rank in range(2)]
+    assert_near((stages[0] | stages[1]).values(), muon_in_a_plain_loop(0.25), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(find_spec("torchtitan") is None, reason="needs torchtitan, which the Makefile installs")
+def test_torchtitans_container_learns_and_resumes_exactly(tmp_path):
+    """Importing torchtitan patches torch, so the example gets a process of its own."""
+
+    def trained(out, *arguments):
+        output = finish(start(EXAMPLES / "with_torchtitan.py", out, *arguments))
+        dcp_to_torch_save(out, out / "whole.pt")
+        losses = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("update ")]
+        return losses, torch.load(out / "whole.pt")
+
+    losses, whole = trained(tmp_path / "whole")
+    first_losses, _ = trained(tmp_path / "broken", "--stop", STOP)
+    later_losses, resumed = trained(tmp_path / "broken")
+    assert first_losses + later_losses == losses
+    assert losses[-1] < 0.8 * losses[0]
+    assert_same(resumed["model"].values(), whole["model"].values())
+    optimizers = resumed["optimizers"]
+    assert optimizers["param_groups.layers.2.weight.optimizer"] == "Muon"
+    assert (
+        optimizers["param_groups.layers.2.weight.applied_updates"]
+        == optimizers["state.output.bias.step"]
+        == STEPS
+    )
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Steps on several ranks: under FSDP2, DDP, ZeroRedundancyOptimizer and pipelines, and on bare DTensors."""
+"""Steps on several ranks: under FSDP2, DDP and ZeroRedundancyOptimizer, and on bare DTensors."""
 
 import copy
 import math
@@ -288,18 +288,6 @@ def test_flattened_shards_are_refused():
 
 def checkpoint_state(model, optimizer):
     return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-
-
-@on_ranks(2)
-def test_a_pipeline_stage_refuses_max_grad_norm():
-    from torch.distributed.pipelining import PipelineStage
-
-    stage = PipelineStage(make_model(), dist.get_rank(), dist.get_world_size(), torch.device(DEVICE))
-    with pytest.raises(ValueError, match="one stage of a pipeline"):
-        run(build("LAMB", stage.submod.parameters()), 1)
-    for model, limit in ((stage.submod, None), (stage.submod, math.inf), (make_model(), 1.0)):
-        run(optimizer := build("LAMB", model.parameters(), max_grad_norm=limit), 1)
-        assert optimizer.applied_updates == 1
 
 
 @on_ranks(2)

@@ -9,6 +9,7 @@ from torch import nn
 from longstride._messages import unknown
 from longstride._structure.heads import output_layers
 from longstride._structure.layers import embedding_parameters, is_norm, parameters_in
+from longstride._structure.stages import refuse_traced
 
 Filter = str | Iterable[str] | Callable[[str, nn.Parameter], bool] | None
 
@@ -25,6 +26,8 @@ def select(model: nn.Module, wanted: Filter, argument: str) -> set[nn.Parameter]
             )
         # If the model has a parameter called "output", that word means the parameter and not the kind.
         if item in _KINDS and not (item == "output" and _matching(model, item)):
+            if item != "bias":
+                refuse_traced(model)
             chosen |= _KINDS[item](model)
         elif matched := _matching(model, item):
             chosen |= matched

@@ -34,6 +34,15 @@ def is_only_stages(model: nn.Module) -> bool:
     return bool(staged) and staged.issuperset(model.parameters())
 
 
+def refuse_traced(model: nn.Module) -> None:
+    """`torch.distributed.pipelining.pipeline` replaces every layer with a graph, whatever kind of layer it was."""
+    if any(type(module).__name__ == "InterpreterModule" for module in model.modules()):
+        raise ValueError(
+            "This model has been traced, so its norms and embeddings cannot be told from its other layers. Make the "
+            "groups from the original model, which has the same parameters, and keep those of this rank's stages."
+        )
+
+
 def note_guessed_heads(layers: Iterable[nn.Module], guessed: Collection[nn.Module]) -> None:
     _guessed.difference_update(layers)
     _guessed.update(guessed)

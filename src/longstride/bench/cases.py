@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import longstride as ls
-from longstride.bench import host, models, targets
+from longstride.bench import host, models, targets, zero
 from longstride.bench.contenders import CONTENDERS
 from longstride.bench.session import Row, Session, Workload
 from longstride.bench.timing import Runner, in_sequence, interleave
@@ -167,5 +167,6 @@ CASES: dict[str, Callable[[Session], Iterator[Row]]] = {
 CASES_ON_RANKS: dict[str, Callable[[Session], Iterator[Row]]] = {
     **{name: partial(_model_on_ranks, name) for name in models.SHAPES},
     "muon": _muon_on_ranks,
+    "zero": zero.measure,
     "exchange": partial(_of_trainer, "exchange"),
 }

@@ -48,7 +48,9 @@ def bench(
         bool | None, Option(help="Add timm under torch.compile, and optax. By default only on a GPU.")
     ] = None,
     device: Annotated[str | None, Option(metavar="cpu|cuda", help="By default the GPU, if any.")] = None,
-    nproc: Annotated[int, Option(metavar="N", min=1, help="Time LAMB, muon or exchange over N ranks.")] = 1,
+    nproc: Annotated[
+        int, Option(metavar="N", min=1, help="Time LAMB, or the case muon, zero or exchange, over N ranks.")
+    ] = 1,
 ) -> None:
     """Time our optimizer steps and our trainer against other libraries."""
     device = device or ("cuda" if torch.cuda.device_count() >= nproc else "cpu")

@@ -87,6 +87,7 @@ WHOLE_STEP = [Comparison("AdamW", _FUSED_ADAMW, 1.0)]
 NOISE_SCALE = [Comparison("with NoiseScale", ("without",), 1.03)]
 SHARE_OF_STEP = [Comparison("LARS", _both_paths("timm Lars"))]
 SHARDED = [Comparison("LAMB", _both_paths("timm Lamb"), 1 / 5, 1 / 5)]
+UNDER_ZERO = [Comparison("LAMB", _FUSED_ADAMW, 1.5, 1.5)]
 
 _INT8 = "AdamW, int8 state"
 INT8 = [

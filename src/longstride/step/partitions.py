@@ -1,10 +1,9 @@
-"""Steps a flat partition. A rule that needs whole tensors steps views of the pieces in it, as if they were shards.
+"""Steps a flat partition. A rule that needs whole tensors steps views of the pieces in it.
 
 The state belongs to the flat tensor and has its shape, so that the other stack can save and reshard the state.
 """
 
 from collections.abc import Mapping, MutableMapping, Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -55,7 +54,7 @@ class PartitionStepper:
                 f"{rule.label} cannot keep 8-bit state under ZeRO, because the tensors' boundaries would cut through "
                 'the blocks that share a scale. Pass state_dtype="bfloat16" or "float32", or shard with FSDP2.'
             )
-        held = {*current, *names_in_codes(current), *next(iter(current.get(PER_TENSOR, ())), ())}
+        held = {*current, *names_in_codes(current), *(rule.scalars if PER_TENSOR in current else ())}
         needed = formula.state.keys()
         if needed & held and (lost := needed - held) and (lost := lost & rule.default_state.keys()):
             raise ValueError(
@@ -91,7 +90,7 @@ class PartitionStepper:
             for weight in self.piece_states:
                 weight.grad = None
         if count is not None:
-            count.copy_(self._counts[0])
+            count.copy_(self._counts[0] if self.piece_states else count + 1)
 
     def _identity(self, state: Mapping[str, Any]) -> list[Any]:
         """All that the views depend on. The views keep their memory alive, so an address cannot come back."""
@@ -105,45 +104,30 @@ class PartitionStepper:
         (rule,), (formula,), (state_dtype,), *_ = self._settings
         form = StateForm(flat, "a partition", state_dtype, rule, formula, is_partition=True)
         ready = form.ready_for_step(current)
-        self._plan_split()
-        self._counts = flat.new_zeros(len(its_pieces), dtype=torch.float32)
+        # A tensor that lies whole on another rank is no concern of this rank. All ranks take part in a cut tensor.
+        stepped = {index: piece for index, piece in enumerate(its_pieces) if piece.elements or piece.is_cut}
+        self._split = pieces.Splitter(list(stepped.values()), len(flat), keeps_shapes=bool(formula.matrices))
+        self._counts = flat.new_zeros(len(stepped), dtype=torch.float32)
         columns: dict[str, Sequence[Tensor]] = {STEP: self._counts.unbind()} if form.is_counted else {}
         for name, value in ready.items():
-            if isinstance(value, Tensor) and value.shape == flat.shape and value.is_contiguous():
+            if isinstance(value, Tensor) and value.shape == flat.shape:
                 columns[name] = self._split(value)
         # If an option has only now called for whole tensors, every tensor starts from the partition's scalars.
         scalars = {name: ready.pop(name) for name in rule.scalars if name in ready}
         kept = ready.get(PER_TENSOR) or [
-            {name: each.clone() for name, each in scalars.items()} for _ in its_pieces
+            {name: each.clone() for name, each in scalars.items()} for _ in stepped
         ]
+        # The other tensors keep their places in the group, since the ranks send their sums by position.
+        params = [flat.new_empty(0) for _ in its_pieces]
         self.piece_states, self._per_tensor = {}, []
-        for index, (piece, weight, own) in enumerate(zip(its_pieces, self._split(flat), kept, strict=True)):
-            pieces.mark(weight, piece, flat)
-            views = {name: column[index] for name, column in columns.items()}
+        for row, (index, weight, own) in enumerate(zip(stepped, self._split(flat), kept, strict=True)):
+            pieces.mark(weight, piece := stepped[index], flat)
+            views = {name: column[row] for name, column in columns.items()}
             whole = StateForm(weight, label_of(piece.name), state_dtype, rule, formula).ready_for_step(
                 own | views
             )
             self._per_tensor.append({name: value for name, value in whole.items() if name not in views})
-            self.piece_states[weight] = whole | views
-        self._group.update(params=list(self.piece_states), param_names=[piece.name for piece in its_pieces])
-        return ready | ({PER_TENSOR: self._per_tensor} if formula.matrices or any(self._per_tensor) else {})
-
-    def _plan_split(self) -> None:
-        """Work out the lengths of the pieces and of the padding between them, in their order in memory."""
-        places = [(piece.offset, len(piece.elements)) for piece in self.partition.pieces]
-        self._lengths, self._places, end = [], [0] * len(places), 0
-        for index, (offset, length) in sorted(enumerate(places), key=itemgetter(1)):
-            if length and offset > end:
-                self._lengths.append(offset - end)
-            self._places[index] = len(self._lengths)
-            self._lengths.append(length)
-            end = offset + length if length else end
-        self._lengths.append(self.partition.flat.numel() - end)
-
-    def _split(self, flat: Tensor) -> list[Tensor]:
-        """A view of each piece. On a single rank, a piece is a whole tensor and has that tensor's shape."""
-        parts = flat.detach().split_with_sizes(self._lengths)
-        views, its_pieces = [parts[place] for place in self._places], self.partition.pieces
-        if len(its_pieces[0].cuts) > 2:
-            return views
-        return [view.view(piece.shape) for view, piece in zip(views, its_pieces, strict=True)]
+            params[index], self.piece_states[weight] = weight, whole | views
+        self._group.update(params=params, param_names=[piece.name for piece in its_pieces])
+        has_own_state = formula.matrices or formula.state.keys() & rule.scalars or PER_TENSOR in ready
+        return ready | ({PER_TENSOR: self._per_tensor} if has_own_state else {})

@@ -158,20 +158,25 @@ class StepPlan:
             each.run(self._replays.work_of(each), self._binding.local, skip)
             for bucket in buckets:
                 bucket.run(1, may_skip=may_skip)
-        waiting = []
-        for bucket in self._by_round[None]:
-            if bucket in self._reduced:
-                waiting.append(bucket)
-            elif defer and isinstance(bucket, PortableBucket):
-                # A copy, because the bucket itself lets go of its tensors before this is called.
-                deferred.append(partial(copy(bucket).run, may_skip=may_skip))
-            else:
-                bucket.run(may_skip=may_skip)
+        waiting = [bucket for bucket in self._by_round[None] if bucket in self._reduced]
+        others = [bucket for bucket in self._by_round[None] if bucket not in waiting]
+
+        def run_others() -> None:
+            """These buckets need no other rank, so they run while the first collective is under way."""
+            while others:
+                if isinstance(bucket := others.pop(0), PortableBucket) and defer:
+                    # A copy, because the bucket itself lets go of its tensors before this is called.
+                    deferred.append(partial(copy(bucket).run, may_skip=may_skip))
+                else:
+                    bucket.run(may_skip=may_skip)
+
         for index in range(self._most_passes):
             for bucket in (each for each in waiting if index < len(each.passes.each)):
                 bucket.run(index, may_skip=may_skip)
             for mesh, op in product(self._meshes, REDUCTIONS):
-                mesh.all_reduce_totals({bucket: bucket.reduced_in(index, op) for bucket in self._reduced}, op)
+                totals = {bucket: bucket.reduced_in(index, op) for bucket in self._reduced}
+                mesh.all_reduce_totals(totals, op, run_others if others else None)
+        run_others()
         return deferred
 
     def any_gradient_on_any_rank(self) -> bool:

@@ -1,7 +1,7 @@
 """Sharded tensors: this rank's part of a tensor, and reductions over all the ranks' parts."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from longstride.backends.protocol import Bucket
 from longstride.rule.maths import scalar_dtype
 from longstride.rule.trace import REDUCTIONS
 from longstride.step.pieces import piece_of
+
+Work = Callable[[], None]
 
 
 class Sharding(NamedTuple):
@@ -38,7 +40,7 @@ def local(tensor: Tensor) -> Tensor:
 def sharding_of(tensor: Any) -> Sharding | None:
     """None if this rank has all of `tensor`, or is outside its mesh."""
     if (piece := piece_of(tensor)) is not None:
-        return Sharding(piece.mesh, (0,)) if piece.mesh.size() > 1 else None
+        return Sharding(piece.mesh, (0,)) if piece.is_cut else None
     if not is_dtensor(tensor) or tensor.device_mesh.get_coordinate() is None:
         return None
     mesh = tensor.device_mesh
@@ -82,7 +84,9 @@ class MeshSum:
                 total += bucket.grad_squares(per_entry=False).sum().to(total)
         return self.all_reduce(total)
 
-    def all_reduce_totals(self, totals: Mapping[Bucket, Tensor], op: str) -> None:
+    def all_reduce_totals(
+        self, totals: Mapping[Bucket, Tensor], op: str, meanwhile: Work | None = None
+    ) -> None:
         """Replace the local sums or maxima of this mesh's buckets, in place, by the whole tensors' totals."""
         if not (
             own := {
@@ -96,9 +100,9 @@ class MeshSum:
         for bucket in own.keys() & self._counted:
             joined[self.rows[bucket], : own[bucket].size(1)] = own[bucket].to(joined)
         if op == "sum":
-            self.all_reduce(joined)
+            self.all_reduce(joined, op, meanwhile)
         else:  # A collective's maximum may pass over a NaN, so a flag goes with each value.
-            joined, has_nan = self.all_reduce(torch.stack([joined, joined.isnan().to(joined)]), op)
+            joined, has_nan = self.all_reduce(torch.stack([joined, joined.isnan().to(joined)]), op, meanwhile)
             joined.masked_fill_(has_nan > 0, torch.nan)
         for bucket, each in own.items():
             each.copy_(joined[self.rows[bucket], : each.size(1)])
@@ -106,9 +110,15 @@ class MeshSum:
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=scalar_dtype(self._device), device=self._device)
 
-    def all_reduce(self, values: Tensor, op: str = "sum") -> Tensor:
+    def all_reduce(self, values: Tensor, op: str = "sum", meanwhile: Work | None = None) -> Tensor:
+        """`meanwhile` is called while a collective is under way."""
         for group in self._groups:
-            dist.all_reduce(values, getattr(dist.ReduceOp, op.upper()), group)
+            sending: Any = dist.all_reduce(
+                values, getattr(dist.ReduceOp, op.upper()), group, async_op=bool(meanwhile)
+            )
+            if meanwhile:
+                meanwhile()
+                sending.wait()
         return values
 
 

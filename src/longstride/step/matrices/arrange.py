@@ -25,7 +25,7 @@ def matrix_of(entry: Entry, weight: Any, stage: MatrixStage, fused: MatrixKernel
     key = StackKey(tuple(local.shape), _memory_order(local), stage, fused, local.device, dtype)
     shape, piece = tuple(whole_shape(weight)), piece_of(weight)
     length = stage.layout(shape, entry.label).vector_length
-    if piece is not None and piece.mesh.size() > 1:
+    if piece is not None and piece.is_cut:
         return Matrix(
             entry, key, range(length), piece.mesh, [(range(*ends),) for ends in pairwise(piece.cuts)], shape
         )
