@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import longstride as ls
+from longstride.integrations import transformers
 from longstride.noise import Estimate
 from longstride.optim.base import FusedOptimizer
 
@@ -93,6 +94,10 @@ def page() -> str:
     for name, thing in public.items():
         if inspect.ismodule(thing):
             parts += [f"## ls.{name}\n\n{prose(thing)}\n", *module_entries(f"ls.{name}", thing)]
+    parts += [
+        f"## {transformers.__name__}\n\n{prose(transformers)}\n",
+        *module_entries(transformers.__name__, transformers),
+    ]
     return "\n".join(parts)
 
 

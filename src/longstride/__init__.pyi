@@ -48,10 +48,11 @@ class LAMB(FusedOptimizer):
         backend: "auto", "portable", "numba" or "triton".
         state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for the device.
+        norm_group: In a pipeline, the process group of its stages, over which `max_grad_norm` takes the norm.
     """
 
     def __init__(
-        self, params: ParamsT, lr: LearningRate, *,
+        self, params: ParamsT, lr: LearningRate = ..., *,
         betas: tuple[float | torch.Tensor, float | torch.Tensor] = (0.9, 0.999), eps: float = ...,
         weight_decay: float | torch.Tensor = ..., decoupled_weight_decay: bool = ..., decay_in_grad: bool = False,
         bias_correction: bool = True, grad_averaging: bool = True, adapt: bool = True, always_adapt: bool = ...,
@@ -59,6 +60,7 @@ class LAMB(FusedOptimizer):
         maximize: bool = False, grad_multiplier: float = 1.0, max_grad_norm: float | None = ...,
         clip_grad_value: float | None = None, dialect: str = 'optax', backend: str = 'auto',
         state_dtype: str | torch.dtype = 'float32', fused_grad_scaler: bool = False,
+        norm_group: dist.ProcessGroup | None = None,
     ) -> None: ...
 
 class LARC(FusedOptimizer):
@@ -84,16 +86,18 @@ class LARC(FusedOptimizer):
         backend: "auto", "portable", "numba" or "triton".
         state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for the device.
+        norm_group: In a pipeline, the process group of its stages, over which `max_grad_norm` takes the norm.
     """
 
     def __init__(
-        self, params: ParamsT, lr: LearningRate, *, momentum: float = 0.0, weight_decay: float | torch.Tensor = 0.0,
-        trust_coefficient: float = ..., eps: float = 1e-08, dampening: float = 0.0, nesterov: bool = False,
-        adapt: bool = True, always_adapt: bool = ..., trust_clip: bool = True, decay_in_norm: bool = False,
-        skip_zero_norm: bool = ..., lr_in_momentum: bool = False, momentum_correction: bool = False,
-        maximize: bool = False, grad_multiplier: float = 1.0, max_grad_norm: float | None = None,
-        clip_grad_value: float | None = None, dialect: str = 'apex', backend: str = 'auto',
-        state_dtype: str | torch.dtype = 'float32', fused_grad_scaler: bool = False,
+        self, params: ParamsT, lr: LearningRate = ..., *, momentum: float = 0.0,
+        weight_decay: float | torch.Tensor = 0.0, trust_coefficient: float = ..., eps: float = 1e-08,
+        dampening: float = 0.0, nesterov: bool = False, adapt: bool = True, always_adapt: bool = ...,
+        trust_clip: bool = True, decay_in_norm: bool = False, skip_zero_norm: bool = ..., lr_in_momentum: bool = False,
+        momentum_correction: bool = False, maximize: bool = False, grad_multiplier: float = 1.0,
+        max_grad_norm: float | None = None, clip_grad_value: float | None = None, dialect: str = 'apex',
+        backend: str = 'auto', state_dtype: str | torch.dtype = 'float32', fused_grad_scaler: bool = False,
+        norm_group: dist.ProcessGroup | None = None,
     ) -> None: ...
 
 class LARS(FusedOptimizer):
@@ -126,16 +130,18 @@ class LARS(FusedOptimizer):
         backend: "auto", "portable", "numba" or "triton".
         state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for the device.
+        norm_group: In a pipeline, the process group of its stages, over which `max_grad_norm` takes the norm.
     """
 
     def __init__(
-        self, params: ParamsT, lr: LearningRate, *, momentum: float = ..., weight_decay: float | torch.Tensor = ...,
-        trust_coefficient: float = 0.001, eps: float = ..., dampening: float = 0.0, nesterov: bool = False,
-        adapt: bool = True, always_adapt: bool = ..., trust_clip: bool = False, decay_in_norm: bool = ...,
-        skip_zero_norm: bool = False, lr_in_momentum: bool = ..., momentum_correction: bool = ...,
-        maximize: bool = False, grad_multiplier: float = 1.0, max_grad_norm: float | None = None,
-        clip_grad_value: float | None = None, dialect: str = 'mlperf', backend: str = 'auto',
-        state_dtype: str | torch.dtype = 'float32', fused_grad_scaler: bool = False,
+        self, params: ParamsT, lr: LearningRate = ..., *, momentum: float = ...,
+        weight_decay: float | torch.Tensor = ..., trust_coefficient: float = 0.001, eps: float = ...,
+        dampening: float = 0.0, nesterov: bool = False, adapt: bool = True, always_adapt: bool = ...,
+        trust_clip: bool = False, decay_in_norm: bool = ..., skip_zero_norm: bool = False, lr_in_momentum: bool = ...,
+        momentum_correction: bool = ..., maximize: bool = False, grad_multiplier: float = 1.0,
+        max_grad_norm: float | None = None, clip_grad_value: float | None = None, dialect: str = 'mlperf',
+        backend: str = 'auto', state_dtype: str | torch.dtype = 'float32', fused_grad_scaler: bool = False,
+        norm_group: dist.ProcessGroup | None = None,
     ) -> None: ...
 
 class SGD(FusedOptimizer):
@@ -162,6 +168,7 @@ class SGD(FusedOptimizer):
         backend: "auto", "portable", "numba" or "triton".
         state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for the device.
+        norm_group: In a pipeline, the process group of its stages, over which `max_grad_norm` takes the norm.
     """
 
     def __init__(
@@ -170,7 +177,7 @@ class SGD(FusedOptimizer):
         foreach: bool | None = None, differentiable: bool = False, fused: bool | None = None,
         grad_multiplier: float = 1.0, max_grad_norm: float | None = None, clip_grad_value: float | None = None,
         dialect: str = 'torch', backend: str = 'auto', state_dtype: str | torch.dtype = 'float32',
-        fused_grad_scaler: bool = False,
+        fused_grad_scaler: bool = False, norm_group: dist.ProcessGroup | None = None,
     ) -> None: ...
 
 class AdEMAMix(FusedOptimizer):
@@ -196,6 +203,7 @@ class AdEMAMix(FusedOptimizer):
         backend: "auto", "portable", "numba" or "triton".
         state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for the device.
+        norm_group: In a pipeline, the process group of its stages, over which `max_grad_norm` takes the norm.
     """
 
     def __init__(
@@ -205,6 +213,7 @@ class AdEMAMix(FusedOptimizer):
         weight_decay: float | torch.Tensor = 0.0, *, maximize: bool = False, grad_multiplier: float = 1.0,
         max_grad_norm: float | None = None, clip_grad_value: float | None = None, dialect: str = 'optax',
         backend: str = 'auto', state_dtype: str | torch.dtype = 'float32', fused_grad_scaler: bool = False,
+        norm_group: dist.ProcessGroup | None = None,
     ) -> None: ...
 
 class Adam(FusedOptimizer):
@@ -232,6 +241,7 @@ class Adam(FusedOptimizer):
         backend: "auto", "portable", "numba" or "triton".
         state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for the device.
+        norm_group: In a pipeline, the process group of its stages, over which `max_grad_norm` takes the norm.
     """
 
     def __init__(
@@ -242,6 +252,7 @@ class Adam(FusedOptimizer):
         decoupled_weight_decay: bool = False, grad_multiplier: float = 1.0, max_grad_norm: float | None = None,
         clip_grad_value: float | None = None, dialect: str = 'torch', backend: str = 'auto',
         state_dtype: str | torch.dtype = 'float32', fused_grad_scaler: bool = False,
+        norm_group: dist.ProcessGroup | None = None,
     ) -> None: ...
 
 class AdamW(FusedOptimizer):
@@ -269,6 +280,7 @@ class AdamW(FusedOptimizer):
         backend: "auto", "portable", "numba" or "triton".
         state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for the device.
+        norm_group: In a pipeline, the process group of its stages, over which `max_grad_norm` takes the norm.
     """
 
     def __init__(
@@ -279,6 +291,7 @@ class AdamW(FusedOptimizer):
         decoupled_weight_decay: bool = True, grad_multiplier: float = 1.0, max_grad_norm: float | None = None,
         clip_grad_value: float | None = None, dialect: str = 'torch', backend: str = 'auto',
         state_dtype: str | torch.dtype = 'float32', fused_grad_scaler: bool = False,
+        norm_group: dist.ProcessGroup | None = None,
     ) -> None: ...
 
 class Lion(FusedOptimizer):
@@ -300,6 +313,7 @@ class Lion(FusedOptimizer):
         backend: "auto", "portable", "numba" or "triton".
         state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for the device.
+        norm_group: In a pipeline, the process group of its stages, over which `max_grad_norm` takes the norm.
     """
 
     def __init__(
@@ -308,6 +322,7 @@ class Lion(FusedOptimizer):
         weight_decay: float | torch.Tensor = ..., *, maximize: bool = False, grad_multiplier: float = 1.0,
         max_grad_norm: float | None = None, clip_grad_value: float | None = None, dialect: str = 'timm',
         backend: str = 'auto', state_dtype: str | torch.dtype = 'float32', fused_grad_scaler: bool = False,
+        norm_group: dist.ProcessGroup | None = None,
     ) -> None: ...
 
 class Muon(FusedOptimizer):
@@ -357,6 +372,7 @@ class Muon(FusedOptimizer):
         backend: "auto", "portable", "numba" or "triton".
         state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for the device.
+        norm_group: In a pipeline, the process group of its stages, over which `max_grad_norm` takes the norm.
     """
 
     def __init__(
@@ -369,6 +385,7 @@ class Muon(FusedOptimizer):
         cautious_decay: bool = False, maximize: bool = False, grad_multiplier: float = 1.0,
         max_grad_norm: float | None = None, clip_grad_value: float | None = None, dialect: str = 'torch',
         backend: str = 'auto', state_dtype: str | torch.dtype = 'float32', fused_grad_scaler: bool = False,
+        norm_group: dist.ProcessGroup | None = None,
     ) -> None: ...
 
 class NAdam(FusedOptimizer):
@@ -393,6 +410,7 @@ class NAdam(FusedOptimizer):
         backend: "auto", "portable", "numba" or "triton".
         state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for the device.
+        norm_group: In a pipeline, the process group of its stages, over which `max_grad_norm` takes the norm.
     """
 
     def __init__(
@@ -403,7 +421,7 @@ class NAdam(FusedOptimizer):
         capturable: bool = False, differentiable: bool = False, corrects_ahead: bool = ...,
         grad_multiplier: float = 1.0, max_grad_norm: float | None = None, clip_grad_value: float | None = None,
         dialect: str = 'torch', backend: str = 'auto', state_dtype: str | torch.dtype = 'float32',
-        fused_grad_scaler: bool = False,
+        fused_grad_scaler: bool = False, norm_group: dist.ProcessGroup | None = None,
     ) -> None: ...
 
 class NovoGrad(FusedOptimizer):
@@ -427,6 +445,7 @@ class NovoGrad(FusedOptimizer):
         backend: "auto", "portable", "numba" or "triton".
         state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for the device.
+        norm_group: In a pipeline, the process group of its stages, over which `max_grad_norm` takes the norm.
     """
 
     def __init__(
@@ -435,7 +454,7 @@ class NovoGrad(FusedOptimizer):
         *, decoupled_weight_decay: bool = False, restart_at_zero: bool = ..., maximize: bool = False,
         grad_multiplier: float = 1.0, max_grad_norm: float | None = None, clip_grad_value: float | None = None,
         dialect: str = 'timm', backend: str = 'auto', state_dtype: str | torch.dtype = 'float32',
-        fused_grad_scaler: bool = False,
+        fused_grad_scaler: bool = False, norm_group: dist.ProcessGroup | None = None,
     ) -> None: ...
 
 class RMSprop(FusedOptimizer):
@@ -471,6 +490,7 @@ class RMSprop(FusedOptimizer):
         backend: "auto", "portable", "numba" or "triton".
         state_dtype: "float32", or to save memory "bfloat16" or "int8".
         fused_grad_scaler: Take over unscaling and skipping from GradScaler, which then never waits for the device.
+        norm_group: In a pipeline, the process group of its stages, over which `max_grad_norm` takes the norm.
     """
 
     def __init__(
@@ -482,4 +502,5 @@ class RMSprop(FusedOptimizer):
         momentum_correction: bool = False, grad_multiplier: float = 1.0, max_grad_norm: float | None = None,
         clip_grad_value: float | None = None, dialect: str = 'torch', backend: str = 'auto',
         state_dtype: str | torch.dtype = 'float32', fused_grad_scaler: bool = False,
+        norm_group: dist.ProcessGroup | None = None,
     ) -> None: ...

@@ -75,6 +75,19 @@ def test_tensors_that_are_reordered_padded_or_in_16_bits_are_found():
         check_resumed_run("Muon", layout)
 
 
+@on_cpu_ranks(3)
+def test_a_rank_that_holds_only_padding_keeps_up():
+    def tiny():
+        (model := Model()).requires_grad_(False).single.requires_grad_()
+        return model, ls.NovoGrad([model.single], lr=0.02)
+
+    for layout in (LAYOUTS["stage 2"], LAYOUTS["stage 3"]):
+        place = saved(train(engine_of(*tiny(), layout), range(2)))
+        (engine := engine_of(*tiny(), layout)).load_checkpoint(place)
+        assert_equals(train(engine, range(2, STEPS)), train_alone(*tiny()))
+        assert [state["step"] for state in engine.basic_optimizer.state.values()] == [STEPS]
+
+
 @on_cpu_ranks(2)
 def test_other_back_ends_and_state_in_fewer_bits():
     for backend in ("portable", "triton"):
@@ -271,24 +284,40 @@ def test_groups_are_the_same_for_a_model_that_zero_init_has_emptied():
     assert {param.shape for param in emptied.parameters()} == {(0,)}
 
 
+def check_pipeline_engine(make_optimizer, zero_stage, **for_stages):
+    """One update on two stages equals that of the whole model."""
+    batch, loss_of = (torch.eye(4, 6), torch.ones(4, 3)), nn.functional.mse_loss
+    whole = nn.Sequential(*layers())
+    loss_of(whole(batch[0]), batch[1]).backward()
+    (alone := make_optimizer(whole)).step()
+    stage = deepspeed().pipe.PipelineModule(layers(), 2, loss_fn=loss_of, partition_method="uniform")
+    optimizer = make_optimizer(stage, **for_stages)
+    engine_of(stage, optimizer, {"stage": zero_stage}).train_batch(iter([batch]))
+    assert_near(stage.parameters(), [whole.get_parameter(name) for name, _ in stage.named_parameters()], 1e-5)
+    assert optimizer.grad_norm == pytest.approx(alone.grad_norm)
+
+
 @on_cpu_ranks(2)
 def test_a_stage_of_the_pipeline_engine_has_no_false_head_and_needs_norm_group():
-    batch = torch.randn(4, 6, generator=torch.Generator().manual_seed(0)), torch.ones(4, 3)
-    options = {"lr": 0.02, "ns_dtype": "float32", "max_grad_norm": 0.1}
-    whole = nn.Sequential(*layers())
-    nn.functional.mse_loss(whole(batch[0]), batch[1]).backward()
-    (alone := ls.Muon(ls.muon_groups(whole), **options)).step()
+    def muon(model, **options):
+        return ls.Muon(ls.muon_groups(model), lr=0.02, ns_dtype="float32", max_grad_norm=0.1, **options)
 
-    def trained(**more):
-        stage = deepspeed().pipe.PipelineModule(
-            layers(), 2, loss_fn=nn.functional.mse_loss, partition_method="uniform"
-        )
-        optimizer = ls.Muon(ls.muon_groups(stage), **options, **more)
-        engine_of(stage, optimizer, {"stage": 0}).train_batch(iter([batch]))
-        return stage, optimizer
-
-    stage, optimizer = trained(norm_group=dist.group.WORLD)
-    assert_near([optimizer.grad_norm], [alone.grad_norm], 1e-6)
-    assert_near(stage.parameters(), [whole.get_parameter(name) for name, _ in stage.named_parameters()], 1e-5)
+    check_pipeline_engine(muon, 0, norm_group=dist.group.WORLD)
     with pytest.raises(ValueError, match="one stage of a pipeline"):
-        trained()
+        check_pipeline_engine(muon, 0)
+
+
+@on_cpu_ranks(2)
+def test_zero_within_the_pipeline_engine_unless_tensors_are_split_further():
+    def muon(model):
+        """Each stage has two groups, as the manual advises."""
+        groups = ls.muon_groups(model, no_decay=["bias", "norm", "embedding", "output"])
+        return ls.Muon(groups, lr=0.02, ns_dtype="float32")
+
+    check_pipeline_engine(muon, 1)
+    # With this mark, Megatron and DeepSpeed's AutoTP say that other ranks hold the rest of a tensor.
+    with (
+        mock.patch.object(nn.Parameter, "tensor_model_parallel", True, create=True),
+        pytest.raises(ValueError, match="Tensor or expert parallelism has split"),
+    ):
+        check_pipeline_engine(muon, 1)

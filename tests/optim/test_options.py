@@ -106,6 +106,23 @@ def test_a_bad_argument_is_refused_by_name(name, arguments, error, message):
         getattr(ls, name)(tensors(), **{"lr": 0.1} | arguments)
 
 
+def test_a_dialect_has_the_default_learning_rate_of_its_original():
+    """timm's defaults are compared with the real timm elsewhere. These are from each library's signature."""
+    defaults = {
+        ("LAMB", "apex"): 1e-3,
+        ("LAMB", "keras"): 1e-3,
+        ("LAMB", "mxnet"): 1e-3,
+        ("LARS", "mxnet"): 0.01,
+    }
+    for (name, dialect), lr in (defaults | {("RMSprop", "keras"): 1e-3, ("RMSprop", "torch"): 0.01}).items():
+        assert getattr(ls, name)(tensors(), dialect=dialect).param_groups[0]["lr"] == lr
+    for name in ("LARS", "LARC", "LAMB"):
+        with pytest.raises(TypeError, match=f"{name} needs the argument 'lr'"):
+            getattr(ls, name)(tensors())
+    with pytest.raises(ValueError, match="dialect"):
+        ls.LAMB(tensors(), dialect="tim")
+
+
 @pytest.mark.parametrize(
     ("extra", "message"),
     [

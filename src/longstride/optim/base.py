@@ -39,6 +39,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     function: ClassVar[Callable[..., Any]]
     _rule: ClassVar[Rule]
     _hints: ClassVar[Sequence[str]]
+    _partitions: list[PartitionStepper]
     # Whether the last check of pipelines was for a step that clips.
     _checked_with_clip: bool | None = None
 
@@ -304,7 +305,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _start(self, groups: Groups, setup: Setup, fused_grad_scaler: bool) -> None:
         self._stepper = Stepper(self._rule, setup, groups)
-        self._partitions: list[PartitionStepper] = []
+        self._partitions = []
         self._earlier_schedules, self._fused_grad_scaler = WeakIdKeyDictionary(), fused_grad_scaler
         _torch.use_fused_scaler_protocol(self, fused_grad_scaler)
 
