@@ -182,7 +182,7 @@ def universal(name):
 def test_a_checkpoint_converts_to_a_universal_checkpoint():
     from deepspeed.checkpoint import ds_to_universal
 
-    for name in ("LAMB", "AdEMAMix"):
+    for name in ("LAMB", "Adam"):
         train(engine_of(*built(name), LAYOUTS["stage 2"]), range(2)).save_checkpoint(universal(name), "own")
         if dist.get_rank() == 0:
             arguments = [
@@ -206,8 +206,8 @@ def test_a_universal_checkpoint_resumes_on_more_ranks_unless_it_has_lost_state()
         return train(engine, range(2, STEPS))
 
     assert_equals(resumed("LAMB"), train_alone(*built("LAMB")))
-    with pytest.raises(ValueError, match=r"lacks \['exp_avg_slow'\]. A universal checkpoint"):
-        resumed("AdEMAMix")
+    with pytest.raises(ValueError, match=r"lacks \['max_exp_avg_sq'\]. A universal checkpoint"):
+        resumed("Adam")
 
 
 @on_cpu_ranks(2)

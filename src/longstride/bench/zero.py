@@ -44,7 +44,7 @@ def measure(session: Session) -> Iterator[Row]:
     for model in MODELS:
         seconds: dict[str, list[float]] = {name: [] for name in targets.names_in(targets.UNDER_ZERO)}
         timings = session.time(
-            {name: _runner(model, name, session.device, seconds[name]) for name in seconds}, 4
+            {name: _runner(model, name, session.device, seconds[name]) for name in seconds}, times=3
         )
         case = f"{model} under ZeRO-2 on {dist.get_world_size()} ranks"
         within = {name: {"ms": 1e3 * statistics.median(each)} for name, each in seconds.items()}

@@ -28,6 +28,8 @@ _PARTITIONS = (
     "fp32_groups_flat_partition",
     "fp32_partitioned_groups_flat",
 )
+UNIVERSAL_STATE = {"exp_avg", "exp_avg_sq", "step"}
+"""All that a universal checkpoint keeps of an optimizer's state."""
 
 
 class Call(NamedTuple):
@@ -90,16 +92,18 @@ def partitions_of(call: Call) -> list[Partition]:
     """All this rank's partitions, with the pieces of the model's tensors in them."""
     zero, flats = call.zero, _flats(call.zero)
     groups = getattr(zero, "sub_group_to_group_id", range(len(flats)))
-    if not call.stepped or any(groups[index] >= len(call.groups) for index in range(len(flats))):
+    holders = {id(param): index for index, group in enumerate(call.groups) for param in group["params"]}
+    is_found = bool(call.stepped) and all(
+        holders[id(flats[index])] == groups[index] for index in call.stepped
+    )
+    if not is_found or groups[len(flats) - 1] >= len(call.groups):
         raise ValueError(
             f"This optimizer cannot run under ZeRO. {_unknown_layout('its partitions were not found')}"
         )
-    partitions = []
+    read, partitions = _stage_3 if hasattr(zero, _PARTITIONS[2]) else _stages_1_and_2, []
     for index, flat in enumerate(flats):
         try:
-            params, pieces = (_stage_3 if hasattr(zero, _PARTITIONS[2]) else _stages_1_and_2)(
-                zero, index, flat
-            )
+            params, pieces = read(zero, index, flat)
             obstacle = _obstacle(zero, params, pieces)
         except (AttributeError, LookupError) as error:
             pieces, obstacle = [], _obstacle(zero, [], []) or _unknown_layout(error)
@@ -117,11 +121,8 @@ def _stages_1_and_2(zero: Any, index: int, flat: Tensor) -> tuple[list[Any], lis
     mesh, size, pieces = _mesh(zero.real_dp_process_group[index], flat), flat.numel(), []
     for param in params:
         start, numel = (param.data_ptr() - joined.data_ptr()) // joined.itemsize, param.numel()
-        if not (
-            param.is_contiguous()
-            and 0 <= start <= joined.numel() - numel
-            and joined.numel() == mesh.size() * size
-        ):
+        is_inside = param.is_contiguous() and 0 <= start <= joined.numel() - numel
+        if not is_inside or joined.numel() != mesh.size() * size:
             raise LookupError(f"{zero.param_names[param]} does not lie in its group's buffer")
         offset = min(max(0, start - mesh.get_local_rank() * size), size)
         pieces.append(

@@ -16,6 +16,7 @@ from longstride.backends.selection import BackendSelector
 from longstride.integrations import deepspeed
 from longstride.optim import new_group, options, partial_views, stats
 from longstride.optim.loading import migrations, reading, saved_form
+from longstride.optim.zero import ZeroSteps
 from longstride.rule.contract import Group, Rule
 from longstride.rule.options import STATE_DTYPE, switch
 from longstride.step import lr_scale
@@ -24,10 +25,9 @@ from longstride.step.gather import keys_of
 from longstride.step.groups import Groups, counts_in
 from longstride.step.learning_rates import Schedule
 from longstride.step.lr_scale import LR_SCALE, NEUTRAL, Neutral
-from longstride.step.partitions import PartitionStepper
 from longstride.step.plan import Deferred
 from longstride.step.quantised_state import ORDER
-from longstride.step.settings import Settings, Setup
+from longstride.step.settings import Setup
 from longstride.step.stepper import Stepper
 
 LearningRate = float | Tensor | Schedule
@@ -39,7 +39,6 @@ class FusedOptimizer(torch.optim.Optimizer):
     function: ClassVar[Callable[..., Any]]
     _rule: ClassVar[Rule]
     _hints: ClassVar[Sequence[str]]
-    _partitions: list[PartitionStepper]
     # Whether the last check of pipelines was for a step that clips.
     _checked_with_clip: bool | None = None
 
@@ -71,10 +70,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     @property
     def backends_used(self) -> tuple[str, ...]:
         """The back ends that ran the last step."""
-        steppers = [each.stepper for each in self._partitions] or [self._stepper]
-        return tuple(
-            sorted({bucket.backend for each in steppers if each.last for bucket in each.last[0].plan.buckets})
-        )
+        steppers = [each.stepper for each in self._zero.steppers] or [self._stepper]
+        plans = [each.last[0].plan for each in steppers if each.last]
+        return tuple(sorted({bucket.backend for plan in plans for bucket in plan.buckets}))
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -103,8 +101,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         measured. The update's norm is the one that the trust ratio divides by, and for Muon that of the
         direction before it is orthogonalised. This waits for the device.
         """
-        if self._partitions:
-            return stats.of_partitions(self._partitions)
+        if self._zero.steppers:
+            return stats.of_partitions(self._zero.steppers)
         return stats.collect(keys_of(self.param_groups), self._stepper.last, self.state)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -243,7 +241,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self.defaults["lr"] = new_group.FirstRate(ours["default_schedule"])
             migrations.migrate_unpickled(self._rule, self.defaults, self.param_groups, ours)
         self._stepper.forget()
-        self._partitions = []
+        self._zero.steppers.clear()
 
     def _step(self, *, defer: bool = False) -> Deferred:
         self._owner()
@@ -255,39 +253,22 @@ class FusedOptimizer(torch.optim.Optimizer):
         found_inf, grad_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         signals = Signals(found_inf if isinstance(found_inf, Tensor) else None, grad_scale)
         if call.zero is not None:
-            self._step_partitions(call, settings, signals)
+            self._zero.step(call, self.state, settings, signals)
             return []
         if self._checked_with_clip is not (clips := settings.max_grad_norm not in (None, math.inf)):
             partial_views.check_pipeline(call.groups, clips, self._stepper.setup.norm_group)
             self._checked_with_clip = clips
         return self._stepper.step(call.groups, self.state, settings, signals, defer=defer)
 
-    def _step_partitions(self, call: deepspeed.Call, settings: Settings, signals: Signals) -> None:
-        """One of the calls that ZeRO makes for an update. All of them take that update's learning rates."""
-        partial_views.check_zero(settings.max_grad_norm)
-        if is_new := not call.has([each.partition for each in self._partitions]):
-            setup = self._stepper.setup
-            self._partitions = [
-                PartitionStepper(each, settings, setup) for each in deepspeed.partitions_of(call)
-            ]
-        stepped = [self._partitions[index] for index in call.stepped]
-        for each in self._partitions if is_new or call.begins_update else stepped:
-            each.check(self.state, settings)
-        lrs = self._stepper.groups.lrs(None)
-        for each in stepped:
-            each.step(self.state, lrs[each.partition.group], signals)
-        if call.ends_update:
-            self._stepper.groups.count(skipped=bool(signals.found_inf))
-
     _step_outside_graph = _torch.opaque(_step)
 
     def _owner(self) -> Groups:
         """The owner of the groups, after it has taken in what was changed directly in `param_groups`."""
         owner = self._stepper.groups
-        # While ZeRO steps one group, `param_groups` lacks the other groups.
-        if not owner.are(self.param_groups) and not owner.are(
-            groups := deepspeed.current_call(self.param_groups).groups
-        ):
+        if not owner.are(groups := self.param_groups):
+            # While ZeRO steps one group, `param_groups` lacks the other groups.
+            groups = deepspeed.current_call(groups).groups
+        if not owner.are(groups):
             default_schedule = new_group.as_schedule(self.defaults["lr"])
             new_group.adopt(groups, self._stepper, self._resolved, default_schedule, self._earlier_schedules)
         for group, schedule in zip(owner.members, owner.schedules, strict=True):
@@ -305,7 +286,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _start(self, groups: Groups, setup: Setup, fused_grad_scaler: bool) -> None:
         self._stepper = Stepper(self._rule, setup, groups)
-        self._partitions = []
+        self._zero = ZeroSteps(self._stepper)
         self._earlier_schedules, self._fused_grad_scaler = WeakIdKeyDictionary(), fused_grad_scaler
         _torch.use_fused_scaler_protocol(self, fused_grad_scaler)
 

@@ -19,14 +19,6 @@ def check_zero_redundancy(max_grad_norm: float | None) -> None:
         )
 
 
-def check_zero(max_grad_norm: float | None) -> None:
-    if max_grad_norm is not None:
-        raise ValueError(
-            f"DeepSpeed's ZeRO gives each step only a part of the gradients, so max_grad_norm (here {max_grad_norm}) "
-            "would see a part of the norm. Pass max_grad_norm=None, and set gradient_clipping in DeepSpeed's config."
-        )
-
-
 def check_pipeline(groups: Sequence[Group], clips: bool, norm_group: Any) -> None:
     """This may search all of Python's objects, so call it once."""
     params = {param for group in groups for param in group["params"]}

@@ -85,11 +85,6 @@ class Rule:
     def arguments(self) -> list[str]:
         return list(signature(self.function).parameters)[3:]
 
-    @cached_property
-    def default_state(self) -> dict[str, Any]:
-        """The state that the default options use. Other state may be missing, since its option may be new."""
-        return self.formula(self.checked(self.defaults())).state
-
     def defaults(self, dialect: str | None = None) -> dict[str, Any]:
         """Every option's value in a dialect. A rule that lacks the dialect takes its first."""
         differences = self.dialects.get(dialect, next(iter(self.dialects.values())))

@@ -16,7 +16,7 @@ from longstride.step import pieces
 from longstride.step.gather import label_of
 from longstride.step.groups import Groups
 from longstride.step.settings import Settings, Setup
-from longstride.step.state import PER_TENSOR, StateForm, names_in_codes
+from longstride.step.state import PER_TENSOR, StateForm
 from longstride.step.stepper import Stepper
 
 
@@ -38,35 +38,17 @@ class PartitionStepper:
         self._seen: list[Any] = []
         self._per_tensor: list[dict[str, Any]] = []
 
-    def check(self, state: Mapping[Tensor, Any], settings: Settings) -> None:
-        """Raise if the step would be wrong. An update checks all its partitions before it changes the first."""
+    def needs_pieces(self, state: Mapping[str, Any], settings: Settings) -> bool:
+        """`state` is the partition's. Once it holds values for each tensor, those values stay apart."""
+        return settings.formulas[self.partition.group].needs_whole_tensors or PER_TENSOR in state
+
+    def step(self, state: MutableMapping[Tensor, Any], settings: Settings, lr: Any, signals: Signals) -> None:
+        """`state` and `settings` are the whole optimizer's."""
         if settings is not self._all_settings:
             self._all_settings, self._settings = settings, settings.of_group(self.partition.group)
-        (rule,), (formula,), (state_dtype,), *_ = self._settings
-        current = state.get(self.partition.flat, {})
-        self._in_pieces = formula.needs_whole_tensors or PER_TENSOR in current
-        if self._in_pieces and self.partition.obstacle:
-            raise ValueError(
-                f"{rule.label} needs whole tensors, and cannot run here. {self.partition.obstacle}"
-            )
-        if self._in_pieces and state_dtype == "int8":
-            raise ValueError(
-                f"{rule.label} cannot keep 8-bit state under ZeRO, because the tensors' boundaries would cut through "
-                'the blocks that share a scale. Pass state_dtype="bfloat16" or "float32", or shard with FSDP2.'
-            )
-        held = {*current, *names_in_codes(current), *(rule.scalars if PER_TENSOR in current else ())}
-        needed = formula.state.keys()
-        if needed & held and (lost := needed - held) and (lost := lost & rule.default_state.keys()):
-            raise ValueError(
-                f"The state of {rule.label} lacks {sorted(lost)}. A universal checkpoint keeps only exp_avg, "
-                "exp_avg_sq and step. Resume from DeepSpeed's own checkpoint, on the same number of ranks."
-            )
-
-    def step(self, state: MutableMapping[Tensor, Any], lr: Any, signals: Signals) -> None:
-        """Call `check` before."""
         flat, self._group["lr"] = self.partition.flat, lr
         current = state.get(flat, {})
-        if not self._in_pieces:
+        if not self.needs_pieces(current, settings):
             self._group["params"], self.piece_states, self._seen = [flat], {}, []
             self.stepper.step([self._group], {flat: current}, self._settings, signals, defer=False)
         elif flat.grad is not None:

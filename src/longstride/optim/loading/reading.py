@@ -120,7 +120,8 @@ class _StateReader:
         self._rule, self._is_foreign, self._state_dtype = rule, is_foreign, checked[STATE_DTYPE]
         self.formula = rule.formula(checked)
         self._needed = self.formula.state.keys()
-        self._always_needed = self._needed & rule.default_state.keys()
+        # An option that has been turned on since the last step has no state yet.
+        self._always_needed = self._needed & rule.formula(rule.checked(rule.defaults())).state.keys()
         # timm's and apex's LAMB count steps for each group, and not for each tensor.
         self._group_step = group.pop(STEP, None) if is_foreign else None
         self._known = with_codes_and_scales(saved_form.state_names(rule)) | {STEP, ORDER, *PRECISION_TENSORS}
