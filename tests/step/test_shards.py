@@ -66,7 +66,7 @@ def counting_all_reduces():
     calls, original = [], dist.all_reduce
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            dist, "all_reduce", lambda *args, **kwargs: (calls.append(1), original(*args, **kwargs))
+            dist, "all_reduce", lambda *args, **kwargs: (calls.append(1), original(*args, **kwargs))[1]
         )
         yield calls
 
