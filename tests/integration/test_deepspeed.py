@@ -250,7 +250,7 @@ def test_what_cannot_be_right_is_refused_before_any_group_has_changed():
 
 
 @on_cpu_ranks(2)
-def test_a_rule_of_single_elements_needs_no_boundaries():
+def test_an_elementwise_optimizer_needs_no_boundaries():
     check_resumed_run("AdamW", {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": False}})
     engine = engine_of(*built("AdamW"), LAYOUTS["stage 2"])
     del engine.optimizer.param_names

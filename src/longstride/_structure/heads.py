@@ -43,7 +43,7 @@ def output_layers(model: nn.Module) -> list[nn.Module]:
     if not structure.is_read(last) or not (found or is_in_a_block(model, last.path)):
         found.add(last)
     found |= {*structure.dead_ends(found), *structure.tower_heads(found)}
-    # The next stage of a pipeline reads what nothing in this stage does.
+    # In an early stage of a pipeline, a result that seems unread goes to the next stage.
     early = stages.in_early_stages(model)
     guessed = {layer for layer in found - certain if layer.module not in early}
     stages.note_guessed_heads(model.modules(), [layer.module for layer in guessed])

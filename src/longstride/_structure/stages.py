@@ -6,6 +6,7 @@ from weakref import WeakSet
 from torch import nn
 
 from longstride import _torch
+from longstride._structure.layers import parameters_in
 
 # The layers that were last taken for heads only because no other layer seemed to read their results.
 _guessed: WeakSet[nn.Module] = WeakSet()
@@ -14,7 +15,7 @@ _guessed: WeakSet[nn.Module] = WeakSet()
 def stages_in(model: nn.Module) -> dict[nn.Module, bool]:
     """This rank's stages of any pipeline, and for each whether a later stage follows.
 
-    These are the stages of `torch.distributed.pipelining` that exist, and any PipelineModule of DeepSpeed's in `model`.
+    A stage is any live `PipelineStage` of torch, or any `PipelineModule` of DeepSpeed in `model`.
     """
     found = {stage.submod: not stage.is_last for stage in _torch.pipeline_stages()}
     for module in model.modules():
@@ -30,7 +31,7 @@ def in_early_stages(model: nn.Module) -> set[nn.Module]:
 
 def is_only_stages(model: nn.Module) -> bool:
     """Whether the model is only this rank's part of a pipeline."""
-    staged = {param for stage in stages_in(model) for param in stage.parameters()}
+    staged = parameters_in(stages_in(model))
     return bool(staged) and staged.issuperset(model.parameters())
 
 

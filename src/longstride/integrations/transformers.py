@@ -40,7 +40,7 @@ def optimizer_factory(
     """
     if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
         raise TypeError(f"optimizer_factory takes an optimizer's class, such as ls.Muon, not {kind!r}.")
-    # Trainer never calls the factory in this case, so only now can it be refused.
+    # Trainer never calls the factory in this case, so the config has to be refused here.
     deepspeed = sys.modules.get("transformers.integrations.deepspeed")
     if deepspeed is not None and "optimizer" in (deepspeed.deepspeed_config() or ()):
         raise ValueError(

@@ -14,7 +14,7 @@ _SQUARES, _OVERFLOWS, _BUSY = range(3)
 
 
 class NormGroup:
-    """Serves one step. Every rank of `group` makes exactly one all-reduce in it. Without a group there is none."""
+    """Serves one step, in which every rank of `group` makes exactly one all-reduce. `group` may be None."""
 
     def __init__(self, group: Any, plan: StepPlan) -> None:
         self._group, self._plan = group, plan
@@ -23,7 +23,8 @@ class NormGroup:
     def are_all_idle(self) -> bool:
         """Call this on a rank whose step looks like a checkpoint's dummy step, with no gradient but zeros.
 
-        A real step can look like that too, as the first step of a warm-up does behind a head that starts at zero.
+        A real step can look the same. At the start of a warm-up the learning rate is zero, and a head whose weights
+        start at zero gives the earlier stages gradients of zero.
         """
         if self._group is None:
             return True

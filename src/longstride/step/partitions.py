@@ -36,10 +36,11 @@ class PartitionStepper:
         self.piece_states: dict[Tensor, dict[str, Any]] = {}
         self._all_settings: Settings | None = None
         self._seen: list[Any] = []
+        # `_identity` takes this list's id, which must not be reused.
         self._per_tensor: list[dict[str, Any]] = []
 
     def needs_pieces(self, state: Mapping[str, Any], settings: Settings) -> bool:
-        """`state` is the partition's. Once it holds values for each tensor, those values stay apart."""
+        """`state` is the partition's. A state that has values for each tensor always needs the pieces."""
         return settings.formulas[self.partition.group].needs_whole_tensors or PER_TENSOR in state
 
     def step(self, state: MutableMapping[Tensor, Any], settings: Settings, lr: Any, signals: Signals) -> None:

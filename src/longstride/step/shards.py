@@ -16,8 +16,6 @@ from longstride.rule.maths import scalar_dtype
 from longstride.rule.trace import REDUCTIONS
 from longstride.step.pieces import piece_of
 
-Work = Callable[[], None]
-
 
 class Sharding(NamedTuple):
     """A device mesh, and the dimensions of it over which a tensor is split."""
@@ -85,7 +83,7 @@ class MeshSum:
         return self.all_reduce(total)
 
     def all_reduce_totals(
-        self, totals: Mapping[Bucket, Tensor], op: str, meanwhile: Work | None = None
+        self, totals: Mapping[Bucket, Tensor], op: str, meanwhile: Callable[[], None] | None = None
     ) -> None:
         """Replace the local sums or maxima of this mesh's buckets, in place, by the whole tensors' totals."""
         if not (
@@ -110,7 +108,9 @@ class MeshSum:
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=scalar_dtype(self._device), device=self._device)
 
-    def all_reduce(self, values: Tensor, op: str = "sum", meanwhile: Work | None = None) -> Tensor:
+    def all_reduce(
+        self, values: Tensor, op: str = "sum", meanwhile: Callable[[], None] | None = None
+    ) -> Tensor:
         """`meanwhile` is called while a collective is under way."""
         for group in self._groups:
             sending: Any = dist.all_reduce(
