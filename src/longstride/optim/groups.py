@@ -10,6 +10,7 @@ from longstride._structure.selection import Filter, select
 from longstride._structure.stages import is_only_stages
 from longstride._values import as_number
 from longstride.integrations.deepspeed import whole_shapes
+from longstride.optim.reference import with_widenings
 
 
 def param_groups(
@@ -18,6 +19,7 @@ def param_groups(
     no_decay: Filter = ("bias", "norm"),
     no_adapt: Filter = ("bias", "norm"),
     layer_decay: float | None = None,
+    reference_model: nn.Module | None = None,
 ) -> list[dict[str, Any]]:
     """Parameter groups that exempt some tensors from weight decay and from the trust ratio.
 
@@ -35,6 +37,9 @@ def param_groups(
         layer_decay: For fine-tuning. The head gets the whole learning rate, and each earlier block gets this share
             of the next block's. Our optimizers apply that to a number or to a schedule. With another library's
             optimizer, use `ls.Scheduler` or a scheduler of timm, which read the groups' `lr_scale`.
+        reference_model: The same model at another width, on which the learning rate and the weight decay were tuned.
+            Only its shapes are read, so it may be on the meta device. The optimizer scales both settings for each
+            layer by the rule that suits it. That needs one of our optimizers, or a class from `ls.optimizer`.
 
     Example:
         >>> import torch, longstride as ls
@@ -57,4 +62,5 @@ def param_groups(
         groups = split(single_group(model), {param: {"weight_decay": 0.0} for param in undecayed})
         groups = split(groups, {param: {"adapt": False} for param in select(model, no_adapt, "no_adapt")})
         groups.sort(key=lambda group: ("weight_decay" in group, "adapt" in group))
-        return groups if decay is None else with_layer_decay(groups, model, decay)
+        groups = groups if decay is None else with_layer_decay(groups, model, decay)
+    return with_widenings(groups, model, reference_model)

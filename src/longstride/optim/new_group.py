@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from longstride._values import as_number
-from longstride.optim import options
+from longstride.optim import options, widening
 from longstride.optim.loading.saved_form import OPTIMIZER, is_marked, marks
 from longstride.rule.contract import Group, Rule
 from longstride.rule.options import SHARED
@@ -66,6 +66,7 @@ def resolved(given: Any, rule: Rule, defaults: Group, others: Sequence[Group], b
             raise ValueError(
                 f"{name} belongs to the whole optimizer: a group cannot set it to {given[name]!r}."
             )
+    given = widening.without_placeholder(given)
     if not is_marked(given):
         options.refuse_misnamed(rule, given, wide["dialect"])
     # Of the optimizer's options, a group under another rule inherits only the decay and the shared options.
@@ -89,6 +90,7 @@ def resolved(given: Any, rule: Rule, defaults: Group, others: Sequence[Group], b
         if len(set(map(id, tensors))) < len(tensors):
             raise ValueError("A parameter is in this group twice. List a tied weight once.")
     own.check_group(group, defaults if own is rule else group)
+    widening.apply(own, group)
     return group
 
 
@@ -170,6 +172,7 @@ def adopt(
             earlier_schedules[param] = schedules[id(group)]
     for given, group in completed:
         given.pop("backend", None)
+        given.pop(widening.KEY, None)
         dict.update(given, group)
     stepper.groups.replace(groups, [schedules[id(group)] for group in groups], counts)
 

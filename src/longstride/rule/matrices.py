@@ -37,6 +37,9 @@ class MatrixStage(Protocol):
     def layout(self, shape: Sequence[int], label: str = ...) -> Layout:
         """Raises if a tensor of this shape cannot be taken."""
 
+    def spectral_norm(self, outputs: float, inputs: float) -> float:
+        """Roughly the largest singular value of the result, for a matrix of this shape."""
+
     def direction_dtype(self, weight: Tensor, label: str) -> torch.dtype:
         """The dtype in which the weight's direction is stored and sent. Raises if the weight cannot be taken."""
 

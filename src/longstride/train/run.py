@@ -19,6 +19,7 @@ from longstride.train.distributed.cluster import Cluster
 from longstride.train.distributed.memory import PeakMemory
 from longstride.train.distributed.strategies import Strategy, StrategyOptions, choose_strategy
 from longstride.train.evaluate import Evaluator
+from longstride.train.model.build import build_reference_model
 from longstride.train.output.checkpoint.migrations import without_unmatched_patterns
 from longstride.train.output.progress import Progress
 from longstride.train.recipe.changes import differences
@@ -111,6 +112,7 @@ def build_run(
         if recipe.noise_scale and noise_obstacle:
             raise TrainingError(noise_obstacle)
         uses_graphs = wants_graphs(recipe, strategy)
+        reference_model = build_reference_model(recipe, data, sample.inputs)
     _check_ranks_agree(recipe, data, cluster)
 
     is_new = saved_recipe is None
@@ -136,7 +138,7 @@ def build_run(
         recipe if saved_recipe is None else without_unmatched_patterns(recipe, saved_recipe, task.model)
     )
     kind = OutsideUpdater if fused_base(recipe.optimizer) is None else FusedUpdater
-    updater = kind(buildable, timeline, schedule, task, scaler, strategy.replicas)
+    updater = kind(buildable, timeline, schedule, task, scaler, strategy.replicas, reference_model)
 
     workers = cluster.share_of(recipe.workers)
     micro_batches = MicroBatches(

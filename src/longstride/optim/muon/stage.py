@@ -71,6 +71,10 @@ class Orthogonalise(NamedTuple):
         length = sum(self._moment_lengths(split)) if self.second_moment else 0
         return Layout(split.is_stack, split.layers * cost, split.layers * length)
 
+    def spectral_norm(self, outputs: float, inputs: float) -> float:
+        blocks = self.row_blocks if isinstance(self.row_blocks, int) else len(self.row_blocks)
+        return SCALES[self.scale](outputs / blocks, inputs)
+
     def direction_dtype(self, weight: Tensor, label: str) -> torch.dtype:
         """A direction is not yet normalised, so float16 could overflow."""
         if weight.is_complex():

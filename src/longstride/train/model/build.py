@@ -14,7 +14,7 @@ from longstride.train.model import special_tokens
 from longstride.train.model.classifiers import lenet, mlp, resnet9
 from longstride.train.model.gpt import gpt
 from longstride.train.model.pretrained import library_of
-from longstride.train.recipe.keys import Table
+from longstride.train.recipe.keys import Recipe, Table
 from longstride.train.recipe.options import arguments_for, unknown_option
 from longstride.train.support import plugins
 from longstride.train.support.devices import on_host
@@ -50,6 +50,15 @@ def build_model(table: Table, data: Data, inputs: Any, *, on_meta: bool = False)
         raise TrainingError(f"{table.name} must return a torch.nn.Module, not {type(model).__name__}.")
     special_tokens.adopt_special_tokens(model, data)
     return model
+
+
+def build_reference_model(recipe: Recipe, data: Data, inputs: Any) -> nn.Module | None:
+    if (table := recipe.reference_table) is None:
+        return None
+    try:
+        return build_model(table, data, inputs)
+    except TrainingError as error:
+        raise TrainingError(f"Cannot build the model with the options in reference_model. {error}") from None
 
 
 def _torchvision(name: str, options: dict[str, Any], data: Data) -> nn.Module:

@@ -227,6 +227,8 @@ class Recipe(BaseModel):
     """The data set and its options."""
     model: Table
     """The model and its options."""
+    reference_model: dict[str, Any] = {}
+    """The model's options that differ in the narrower model on which the optimizer's settings were tuned."""
     loss: Table = Table(name="cross-entropy")
     """The loss and its options."""
     metrics: dict[str, str] = {}
@@ -242,6 +244,15 @@ class Recipe(BaseModel):
         if isinstance(self.batch_size, int):
             return [self.batch_size]
         return [size for _, size in self.batch_size]
+
+    @property
+    def reference_table(self) -> Table | None:
+        """The `model` table of the reference model."""
+        return (
+            Table.model_validate(self.model.model_dump() | self.reference_model)
+            if self.reference_model
+            else None
+        )
 
     @property
     def uses_channels_last(self) -> bool:
@@ -298,6 +309,8 @@ class Recipe(BaseModel):
             raise ValueError('shard_size needs a strategy that shards. Set strategy = "zero2" or "fsdp".')
         if self.compile and self.device == "xla":
             raise ValueError('device = "xla" compiles the model by itself. Leave out compile = true.')
+        if not isinstance(self.reference_model.get("name", ""), str):
+            raise ValueError("reference_model.name must be the name of a model.")
         if self.mlperf_log is not None and len(self.batch_sizes) > 1:
             raise ValueError("An MLPerf log states one batch size, so mlperf_log needs a fixed batch_size.")
         return self

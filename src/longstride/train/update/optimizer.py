@@ -60,6 +60,7 @@ def build_optimizer(
     may_skip_steps: bool = False,
     replicas: Any = None,
     stand_in: Callable[[Tensor], Tensor] = lambda param: param,
+    reference_model: nn.Module | None = None,
 ) -> Any:
     """Our optimizers get `schedule` as their learning rate. `Updater` applies it to an outside optimizer.
 
@@ -70,6 +71,11 @@ def build_optimizer(
     if clip_left_to_trainer(table) is not None:
         del options["max_grad_norm"]
     if (base := fused_base(table)) is None:
+        if reference_model is not None:
+            raise TrainingError(
+                f"reference_model needs the optimizer's rule for width, which is unknown for {table.name}. Use one of "
+                "our optimizers, or a class from ls.optimizer."
+            )
         return _build_outside(table, options, model, loss_groups, stand_in)
 
     for key in (options.keys() & Recipe.model_fields.keys()) - inspect.signature(base).parameters.keys():
@@ -85,12 +91,16 @@ def build_optimizer(
                 key: table.options[key] for key in MUON_PATTERN_KEYS if options.pop(key, None) is not None
             }
             adamw = _adamw_options(options.pop("adamw", {}), table.lr)
-            groups = ls.muon_groups(model, adamw=adamw, no_decay=table.no_decay, **patterns)
+            groups = ls.muon_groups(
+                model, adamw=adamw, no_decay=table.no_decay, reference_model=reference_model, **patterns
+            )
             loss_groups = [{"rule": "adamw"} | adamw | group for group in loss_groups]
             if _takes(table, "process_group"):
                 options["process_group"] = replicas
         else:
-            groups = ls.param_groups(model, no_decay=table.no_decay, no_adapt=table.no_adapt)
+            groups = ls.param_groups(
+                model, no_decay=table.no_decay, no_adapt=table.no_adapt, reference_model=reference_model
+            )
         return class_of(table)(_with_scales(groups, table, model) + loss_groups, lr=schedule, **options)
     except (TypeError, ValueError) as error:
         raise TrainingError(f"[optimizer]: {error}") from None

@@ -10,7 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.distributed.tensor import DTensor
 
@@ -47,12 +47,20 @@ class Updater(ABC):
         task: Task,
         scaler: GradScaler,
         replicas: Any,
+        reference_model: nn.Module | None,
     ) -> None:
         table, self.schedule, self.scaler = recipe.optimizer, schedule, scaler
         may_skip_steps = scaler.is_enabled() or recipe.max_skipped_updates > 0
         self._stand_ins = StandIns(list(task.parameters()) if isinstance(self, OutsideUpdater) else [])
         self.optimizer = optimizer = build_optimizer(
-            table, task.model, schedule, task.loss_parameters(), may_skip_steps, replicas, self._stand_ins.of
+            table,
+            task.model,
+            schedule,
+            task.loss_parameters(),
+            may_skip_steps,
+            replicas,
+            self._stand_ins.of,
+            reference_model,
         )
         self._schedulers = option_schedulers(optimizer, recipe, timeline)
         self._clip = clip_left_to_trainer(table)
