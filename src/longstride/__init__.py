@@ -1,6 +1,7 @@
 """Large-batch training for PyTorch: fused layer-wise optimizers and exact schedules."""
 
 from longstride import mlperf, ops, schedules
+from longstride.advice import advise
 from longstride.noise import NoiseScale
 from longstride.optim.adam import Adam, AdamW
 from longstride.optim.ademamix import AdEMAMix
@@ -34,6 +35,7 @@ __all__ = [
     "NovoGrad",
     "RMSprop",
     "Scheduler",
+    "advise",
     "mlperf",
     "muon_groups",
     "ops",

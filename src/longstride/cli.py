@@ -142,7 +142,7 @@ def advise(
     ] = None,
     budget: Annotated[
         float | None,
-        Option(metavar="RUNS", help="The most examples to use, in whole runs; by default 4."),
+        Option(metavar="RUNS", help="The most to spend, in whole runs; by default 4."),
     ] = None,
     optimizers: Annotated[
         str | None, Option(metavar="A,B,C", help="Choose among these, such as adamw,lamb,muon.")
@@ -155,7 +155,7 @@ def advise(
     data: DataOption = None,
     overrides: SetOption = None,
 ) -> None:
-    """Find the learning rate and the warm-up for a batch size, and confirm them with a whole run."""
+    """Find the optimizer's settings for a batch size, and confirm them with a whole run."""
     from longstride.tune.advice import command, plan
 
     given = Flags(overrides or [], data)

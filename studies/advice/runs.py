@@ -2,15 +2,22 @@
 
 import json
 import math
+import shlex
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
+from statistics import fmean
 
 from longstride.train import loop
 from longstride.train.distributed.joining import join_ranks
 from longstride.train.recipe.file import load_recipe
+from longstride.train.recipe.schedule import base_lr
 from longstride.train.recipe_data import data_for
 from longstride.train.run import build_run
 from longstride.train.support.errors import Diverged
+from longstride.tune.advice.command import advise
+from longstride.tune.advice.plan import SearchPlan
+from longstride.tune.flags import Flags
 
 QUIET = ["eval_every=none", "checkpoint_every=none", "device=cpu"]
 SEEDS = (1, 2, 3)  # Every search has seed 0.
@@ -46,8 +53,31 @@ class Runs:
     def on_test_set(self, *overrides, seeds=SEEDS):
         return [self.train(*overrides, f"seed={seed}")[self.metric] for seed in seeds]
 
-    def shown(self, score):
-        return format(score, ".2%" if self.metric == "accuracy" else ".3f")
+    def advise(self, size, *overrides, budget=None):
+        """What advice.json holds, and the overrides of the recipe's own settings and of the advised settings."""
+        plan = SearchPlan(self.source, Flags([*self.given, *overrides]), size, budget)
+        folder = self._file.with_name(f"{self._file.stem}-{size}-budget-{plan.budget:.3g}")
+        folder.mkdir(exist_ok=True)
+        with (folder / "printed.txt").open("w") as file, redirect_stdout(file):
+            advice = advise(plan, folder)
+        own = plan.given.changed(plan.resizer.changes(plan.resizer.own(advice["batch_size"])))
+        flags = (shlex.split(each)[1::2] for each in (own, advice["flags"]))
+        return advice, *([each for each in words if each not in self.given] for words in flags)
+
+    def shown(self, scores, overrides=None):
+        """The mean, with half the range of the seeds. Then the learning rate, the momentum and the warm-up."""
+        mean, spread = fmean(scores), (max(scores) - min(scores)) / 2
+        text = (
+            f"{100 * mean:.2f} ± {100 * spread:.2f}"
+            if self.metric == "accuracy"
+            else f"{mean:.3f} ± {spread:.3f}"
+        )
+        if overrides is None:
+            return text
+        recipe = load_recipe(self.source, [*self.given, *overrides])
+        options = recipe.optimizer.options
+        momentum = options.get("momentum", options.get("betas", ["default"])[0])
+        return f"{text} ({base_lr(recipe):.3g}, {momentum}, {recipe.schedule.options.get('warmup', 0)})"
 
 
 def _scores(recipe):

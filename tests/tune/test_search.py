@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from longstride.tune.search import Search, Setting, next_rung, winner
-from longstride.tune.trial import Trial
+from longstride._search.ladder import Search, Setting, next_rung, winner
+from longstride._search.trial import Trial
 
 START = Setting("sgd", batch_size=10, steps=10, lr=1.0)
 

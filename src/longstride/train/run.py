@@ -199,7 +199,12 @@ def _smallest_micro_batch(data: Data, timeline: Timeline, splitter: Splitter, se
         parts = splitter.passes(batch_size) * (1 if splitter.empty_padding else splitter.world_size)
         if batch_size < 2 * parts:
             smallest = 1
-    (spec,) = Splitter(0, 1, smallest).split(np.arange(smallest) % len(data.train), epoch=0)
+    return sample_of(data, smallest, seed)
+
+
+def sample_of(data: Data, count: int, seed: int) -> MicroBatch:
+    """Fetch the first training examples."""
+    (spec,) = Splitter(0, 1, count).split(np.arange(count) % len(data.train), epoch=0)
     return Fetcher(data.train, seed).fetch(spec)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longstride.tune.trial import Trial
+from longstride._search.trial import Trial
 
 # The critical batch size grows as a power of the run's examples (arXiv 2410.21676). This is the power that we assume.
 _GROWTH, _GROWTH_RANGE = 0.5, (1 / 3, 2 / 3)

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
+from longstride._search.ladder import Setting
 from longstride.train.distributed.joining import join_ranks
 from longstride.train.recipe.keys import validate
 from longstride.train.recipe_data import data_for
 from longstride.tune.advice import runner
 from longstride.tune.advice.resizing import Resizer
-from longstride.tune.search import Setting
 from tests.train.helpers import OWN, table
 
 

@@ -6,11 +6,11 @@ import shlex
 
 import pytest
 
+from longstride._search.trial import Trial
 from longstride.train.recipe.file import load_recipe
 from longstride.train.recipe.schedule import build_schedule
 from longstride.tune import critical_batch
 from longstride.tune.advice.runner import TrialRunner
-from longstride.tune.trial import Trial
 from tests.train.helpers import OWN, table, write_recipe
 
 COUNT = 20_000

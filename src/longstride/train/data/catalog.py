@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,14 +54,25 @@ def load_data(table: DataTable, model_expects: Expectations | None = None) -> Da
     for split, examples in (("training", data.train), ("test", data.test)):
         if len(examples) == 0:
             raise TrainingError(f"The data set {table.name} has no {split} examples.")
-    return data if table.validation is None else validation.hold_out(data, table.validation)
+    if table.validation is None:
+        return data
+    split_data = validation.hold_out(data, table.validation)
+    return (
+        replace(split_data, train=validation.repeated(split_data.train, len(data.train)))
+        if table.refill
+        else split_data
+    )
 
 
 def known_size(table: DataTable) -> int | None:
     """Return the number of training examples, if that is known without reading any file."""
     if table.path is not None or (count := _TRAINING_EXAMPLES.get(table.name)) is None:
         return None
-    return count if table.validation is None else count - validation.count_held_out(table.validation, count)
+    return (
+        count
+        if table.validation is None or table.refill
+        else count - validation.count_held_out(table.validation, count)
+    )
 
 
 def _from_pair(pair: Any, name: str) -> Data:

@@ -106,12 +106,12 @@ def build_optimizer(
         raise TrainingError(f"[optimizer]: {error}") from None
 
 
-def check_optimizer(table: OptimizerTable, schedule: ScheduleFunction) -> None:
-    """Raise for any mistake in the table that does not depend on the model."""
+def check_optimizer(table: OptimizerTable, schedule: ScheduleFunction) -> torch.optim.Optimizer:
+    """Raise for any mistake in the table that does not depend on the model. Return the optimizer of a small layer."""
     dropped = MUON_PATTERN_KEYS if fused_base(table) is ls.Muon else ()
     kept = {key: value for key, value in table.options.items() if key not in dropped}
     without_patterns = OptimizerTable(name=table.name, lr=table.lr, no_decay=[], no_adapt=[], **kept)
-    build_optimizer(without_patterns, nn.Linear(2, 2, bias=False), schedule)
+    return build_optimizer(without_patterns, nn.Linear(2, 2, bias=False), schedule)
 
 
 def _takes(table: OptimizerTable, name: str) -> bool:

@@ -5,37 +5,49 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from longstride._search.ladder import TOO_CLOSE, winner
 from longstride.train.output.logs.console import format_scores, json_safe
 from longstride.tune import critical_batch, pictures
 from longstride.tune.advice.plan import SearchPlan
 from longstride.tune.advice.survey import SurveyResult
-from longstride.tune.search import TOO_CLOSE, winner
 
 # A longer run is suggested only if it has at least this many times the recipe's examples.
 _WORTH_LENGTHENING = 1.05
 _LAST_HEADINGS = {
     "confirmed": "The flags of the whole run that beat the recipe's own settings:",
+    "transferred": "The flags that beat the recipe's own settings on the reference model. The wide run is unconfirmed:",
     "kept": "No change beat the recipe's own settings in a whole run. The flags that keep them:",
     "untested": "No change was confirmed. The flags that keep the recipe's own settings:",
 }
 
 
-def as_values(plan: SearchPlan, found: SurveyResult) -> dict[str, Any]:
+def describe_budget(plan: SearchPlan) -> str:
+    if not plan.resizer.recipe.reference_model:
+        return f"Trials on up to {plan.budget:.3g} times the run's {plan.run_examples:,} examples."
+    return (
+        f"Trials on the reference model, which has {plan.reference_share:.1%} of the model's weights, for up to "
+        f"{plan.budget:.3g} times the run's compute."
+    )
+
+
+def as_values(plan: SearchPlan, found: SurveyResult, folder: Path) -> dict[str, Any]:
     resizer, given, runs, critical = plan.resizer, plan.given, found.whole_runs, found.critical
     if runs:
         setting = winner(*runs).setting
-        outcome = "kept" if winner(*runs) is runs[0] else "confirmed"
+        outcome = (
+            "kept" if winner(*runs) is runs[0] else "transferred" if setting.on_reference else "confirmed"
+        )
     else:
-        setting, outcome = resizer.own(plan.large if plan.is_size_given else plan.own_size), "untested"
+        setting, outcome = resizer.own(plan.size if plan.is_size_given else plan.own_size), "untested"
     size, longer_flags = setting.batch_size, None
     longer = critical and (size + critical.size) / (plan.own_size + critical.size)
     if longer and longer >= _WORTH_LENGTHENING:
         # A tuned learning rate may be near the highest that is stable, and that falls as the run gets longer.
-        lowered = setting if setting == resizer.own(size) else setting.with_lr(setting.lr / math.sqrt(longer))
+        lowered = setting if resizer.is_own(setting) else setting.with_lr(setting.lr / math.sqrt(longer))
         longer_flags = given.changed(resizer.changes(lowered, longer))
-    updates = {size: found.best.updates}
+    small, updates = plan.pilot_run.batch_size, {plan.main_trial.batch_size: found.best.updates}
     if found.small_examples is not None:
-        updates = {plan.small: round(found.small_examples / plan.small), plan.large: found.best.updates}
+        updates = {small: round(found.small_examples / small)} | updates
     trials = []
     for trial in found.trials:
         values = trial.setting._asdict() | {"updates": trial.updates, "status": trial.status}
@@ -45,11 +57,13 @@ def as_values(plan: SearchPlan, found: SurveyResult) -> dict[str, Any]:
         "batch_size": size,
         "optimizer": setting.optimizer,
         "lr": setting.lr,
+        "momentum": setting.momentum,
         "warmup": setting.warmup,
         "lr_is_inside_range": found.tuned[0].is_inside,
         "outcome": outcome,
         # Another batch size is a change too, so it needs a whole run unless the user asked for it.
         "flags": given.changed(resizer.changes(setting) if runs or plan.is_size_given else {}),
+        "run": str(folder / str(winner(*runs).folder)) if runs else None,
         "scores": json_safe(winner(*runs).scores) if runs else None,
         "own_scores": json_safe(runs[0].scores) if runs else None,
         "unconfirmed_flags": None if runs else given.changed(resizer.changes(found.proposed)),
@@ -63,22 +77,32 @@ def as_values(plan: SearchPlan, found: SurveyResult) -> dict[str, Any]:
         "knee_from_noise_scale": critical_batch.from_noise_scales(found.best),
         "noise_scales": [stretch._asdict() for stretch in found.best.noise_scales],
         "examples_trained": sum(trial.examples for trial in found.trials),
+        "cost": found.cost,
         "trials": trials,
     }
 
 
 def in_words(plan: SearchPlan, found: SurveyResult, advice: dict[str, Any]) -> Iterator[str]:
     """Yield the lines to print. The last line holds only the flags, so that a script can take them."""
-    cost = advice["examples_trained"] / plan.run_examples
-    yield f"Measured, in {len(found.trials)} trials with the examples of {cost:.1f} runs:"
+    yield f"Measured, in {len(found.trials)} trials at the cost of {found.cost:.2g} runs:"
     yield from (f"- {line}" for line in _measured(plan, found))
     yield "Extrapolated:"
     yield from (f"- {line}" for line in _extrapolated(plan, found, advice))
     yield ""
     if advice["unconfirmed_flags"]:
-        remedy = f"--budget {plan.budget_to_confirm} would test it."
-        yield f"Not confirmed, and may diverge in a whole run: the short trials' result. {remedy}"
+        remedy = f"--budget {plan.budget_to_confirm:g} would test it."
+        yield f"Not confirmed, and may diverge in a whole run: the trials' result. {remedy}"
         yield advice["unconfirmed_flags"]
+    if advice["run"] and plan.confirms_on_reference:
+        yield f"Only the reference model was trained. --budget {plan.budget_to_confirm:g} would confirm the wide run."
+    elif advice["run"]:
+        held_out = plan.holding_out.get("data.validation")
+        remark = (
+            f" It was trained without {held_out:,} examples, which were held out to score it."
+            if held_out
+            else ""
+        )
+        yield f"The finished run with these settings is in {advice['run']}.{remark}"
     if advice["longer_flags"]:
         yield f"Not confirmed, and may diverge: the longer run that should match batch {plan.own_size:,}."
         yield advice["longer_flags"]
@@ -87,9 +111,9 @@ def in_words(plan: SearchPlan, found: SurveyResult, advice: dict[str, Any]) -> I
 
 
 def _measured(plan: SearchPlan, found: SurveyResult) -> Iterator[str]:
-    for best, is_inside, _ in found.tuned:
+    for best, is_inside, *_ in found.tuned:
         if best.status != "finished":
-            yield f"At batch {plan.large:,}, {best.setting.optimizer} diverged at every learning rate that was tried."
+            yield f"{best.setting.optimizer} diverged at every learning rate that was tried."
             continue
         neighbours = "A higher and a lower learning rate did worse."
         if not is_inside:
@@ -102,15 +126,16 @@ def _measured(plan: SearchPlan, found: SurveyResult) -> Iterator[str]:
         yield f"In these trials {first.setting.optimizer} has the lowest loss{doubt}."
     if needed := found.small_examples:
         yield (
-            f"For that loss, batch {plan.small:,} needs {needed / plan.run_examples:.0%} of a run's examples. Batch "
-            f"{plan.large:,} took {found.best.examples / needed:.1f} times as many. Each had its best learning rate."
+            f"For that loss, batch {plan.pilot_run.batch_size:,} needs {needed / plan.run_examples:.0%} of a run's "
+            f"examples. Batch {plan.main_trial.batch_size:,} took {found.best.examples / needed:.1f} times as many. "
+            "Each had its best learning rate."
         )
     if found.best.noise_scales:
         yield f"The noise scale at the end of the best trial was {found.best.noise_scales[-1].value:,.0f}."
     for number, run in enumerate(found.whole_runs):
         whose = "with a change" if number else "with the recipe's own settings"
-        failure = "diverged" if run.status == "diverged" else "fell far behind, and was stopped"
-        ending = f"ended with validation {format_scores(run.scores)}" if run.scores else failure
+        whose = f"of the reference model {whose}" if run.setting.on_reference else whose
+        ending = f"ended with validation {format_scores(run.scores)}" if run.scores else "diverged"
         yield f"A whole run of {run.setting.steps:,} updates {whose} ({run.setting}) {ending}."
 
 
@@ -139,17 +164,19 @@ def _extrapolated(plan: SearchPlan, found: SurveyResult, advice: dict[str, Any])
 def draw(plan: SearchPlan, found: SurveyResult, advised_size: int, path: Path) -> None:
     """Plot the loss of the main trials against their learning rate, and the cost of each batch size if it is known."""
     lines: dict[str, pictures.Line] = {}
+    main = plan.main_trial
     for trial in found.trials:
-        name, size, steps, lr, warmup = trial.setting
-        if (size, steps) == (plan.large, plan.main_trial.steps):
-            label = name if warmup is None else f"{name}, warm-up {warmup:.0%}"
+        name, size, steps, lr, warmup, momentum, on_reference = trial.setting
+        if (size, steps, on_reference) == (main.batch_size, main.steps, main.on_reference):
+            label = name + ("" if momentum is None else f", momentum {momentum:g}")
+            label += "" if warmup is None else f", warm-up {warmup:.0%}"
             lines.setdefault(label, []).append((lr, trial.scores.get("loss")))
     figure = pictures.new_figure(panels=2 if found.critical else 1, height=4.8)
     left, best = figure.axes[0], found.best
     pictures.plot_scores(left, lines, higher_is_better=False)
     left.plot(best.setting.lr, best.loss, "ko", markersize=14, fillstyle="none", label="the best trial")
     left.set(xscale="log", xlabel="learning rate", ylabel="validation loss", xmargin=0.12, ymargin=0.12)
-    left.set_title(f"Measured: batch {plan.large:,}, {best.updates:,} updates")
+    left.set_title(f"Measured: batch {main.batch_size:,}, {best.updates:,} updates")
     if found.critical:
         pictures.plot_cost(figure.axes[1], found.critical, plan.own_size, advised_size)
     for axes in figure.axes:  # A legend below its plot covers no point.

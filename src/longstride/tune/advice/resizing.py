@@ -1,4 +1,4 @@
-"""The changes of keys that take a recipe to another batch size, learning rate and warm-up.
+"""The changes of keys that take a recipe to another batch size, learning rate, momentum and warm-up.
 
 The trials and the advised flags are both made from these changes, so what is advised is what was tried.
 """
@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from longstride._search import rules
+from longstride._search.ladder import Setting, rounded
 from longstride.train.recipe.durations import parse_duration
 from longstride.train.recipe.keys import Recipe
 from longstride.train.recipe.schedule import (
@@ -23,9 +25,8 @@ from longstride.train.recipe.schedule import (
 )
 from longstride.train.recipe.timeline import Timeline
 from longstride.train.support.errors import TrainingError
-from longstride.tune.advice.default_settings import table_for
+from longstride.tune.advice.optimizer_keys import optimizer_changes
 from longstride.tune.flags import with_changes
-from longstride.tune.search import Setting, rounded
 
 # The arguments of schedules in which a whole number counts updates.
 _IN_UPDATES = re.compile(
@@ -50,7 +51,12 @@ class Resizer:
 
     def cost(self, setting: Setting) -> int:
         """Count the examples that a setting trains on."""
+        if self.is_short(setting):
+            return setting.batch_size * setting.steps
         return self._timeline_at(setting.batch_size).examples_after(setting.steps)
+
+    def is_short(self, setting: Setting) -> bool:
+        return setting.steps < self.updates_at(setting.batch_size)
 
     def updates_at(self, size: int) -> int:
         """Count the updates of a whole run at this batch size."""
@@ -62,38 +68,44 @@ class Resizer:
         lr = base_lr(self.recipe, size) or 0.0
         return Setting(self.recipe.optimizer.name, size, self.updates_at(size), lr)
 
+    def is_own(self, setting: Setting) -> bool:
+        return setting == self.own(setting.batch_size)._replace(
+            steps=setting.steps, on_reference=setting.on_reference
+        )
+
     def changes(self, setting: Setting, longer: float = 1) -> dict[str, Any]:
-        """The keys for a run on `longer` times the recipe's examples. This ignores `setting.steps`."""
+        """The keys for a run on `longer` times the recipe's examples. `setting.steps` only scales the averages."""
         recipe, size = self.recipe, setting.batch_size
         changes = self._batch_changes(size, longer)
-        if setting == self.own(size)._replace(steps=setting.steps):
+        if self.is_own(setting):
             # The schedule stays as it was written, unless the run's duration is rewritten or is too short for it.
             is_kept = longer == 1 and self.timeline.fixed_steps is None and self.can_build_schedule(changes)
             return changes if is_kept else changes | self._schedule_changes(size, longer)
-        adamw = recipe.optimizer.options.get("adamw")
-        if setting.optimizer != recipe.optimizer.name:
-            changes["optimizer"] = table_for(setting.optimizer, recipe.optimizer)
-        elif isinstance(adamw, dict) and "lr" in adamw:  # Muon's two learning rates move together.
-            changes["optimizer.adamw.lr"] = rounded(adamw["lr"] * setting.lr / recipe.optimizer.lr)
-        changes["optimizer.lr"] = setting.lr
+        growth = recipe.last_step(self.timeline) / setting.steps
+        changes |= optimizer_changes(recipe, setting, growth, longer)
+        if recipe.weight_average is not None:
+            changes["weight_average"] = rules.average_decay(recipe.weight_average, growth)
         if recipe.reference_batch_size is not None:
             changes["reference_batch_size"] = size
         changes |= self._schedule_changes(size, longer)
         return changes if setting.warmup is None else changes | self._warmup_changes(setting.warmup)
 
     def resized(self, setting: Setting) -> Recipe:
-        return with_changes(self.recipe, self.changes(setting))
+        recipe = with_changes(self.recipe, self.changes(setting))
+        narrow = {"model": recipe.reference_table, "reference_model": {}}
+        return recipe.model_copy(update=narrow) if setting.on_reference else recipe
 
     def squeezing(self, setting: Setting) -> dict[str, Any]:
         """The further keys that squeeze the whole schedule of `resized(setting)` into a short trial."""
-        if setting.steps >= self.updates_at(setting.batch_size):
+        if not self.is_short(setting):
             return {}
         count, options = min(setting.steps, _POINTS_OF_A_SQUEEZED_SCHEDULE), self.recipe.schedule.options
         curve = enumerate(self._learning_rates(self.changes(setting), count))
         points = [[index * setting.steps / count, f"{lr / setting.lr!r} lr"] for index, lr in curve]
         others = {key: options[key] for key in SCHEDULED_OPTIONS if key in options}
         schedule = {"name": "piecewise", "points": points, **self._as_shares("", others, _ALL_UNITS)}
-        return {"steps": setting.steps, "max_steps": None, "schedule": schedule}
+        # A trial's batch size is not of the user's choosing, and could leave a last batch too small for batch norm.
+        return {"steps": setting.steps, "max_steps": None, "schedule": schedule, "last_batch": "drop"}
 
     def can_build_schedule(self, changes: Mapping[str, Any]) -> bool:
         """A change may leave no room for a part of the schedule. For example, a warm-up may be too long."""

@@ -1,28 +1,28 @@
-"""Runs the trials of `advise` in memory, with the trainer's own loop."""
+"""Runs the trials of `advise` with the trainer: short trials in memory, and whole runs in folders of their own."""
 
+import json
 import math
+import os
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 
 import torch
 
 from longstride import NoiseScale
-from longstride.train.data import Data
-from longstride.train.data.validation import hold_out, repeated
+from longstride._search.ladder import Setting
+from longstride._search.trial import NoiseStretch, Trial
 from longstride.train.distributed.cluster import Cluster
-from longstride.train.main import train_in_memory
+from longstride.train.main import train, train_in_memory
 from longstride.train.output.logs.console import say
+from longstride.train.output.logs.metrics import METRICS_FILE
 from longstride.train.recipe.keys import Recipe
 from longstride.train.recipe_data import data_for
 from longstride.train.support.errors import Diverged
-from longstride.tune.advice.resizing import Resizer
+from longstride.tune.advice.folder import AdviceFolder
+from longstride.tune.advice.plan import SearchPlan
 from longstride.tune.flags import with_changes
-from longstride.tune.search import Setting
-from longstride.tune.trial import NoiseStretch, Trial
 
-# Every trial ends with an evaluation, so a large training set gives up less than a tenth of its examples.
-_MOST_HELD_OUT = 10_000
 # A high learning rate looks bad in mid-run and may still end best. A trial is therefore dropped only after 40% of its
 # updates, when the leader has a loss that is lower by 5%, and had a lower loss after a third as many updates.
 _JUDGED_FROM, _EXCESS, _LAG = 0.4, 0.05, 3
@@ -34,19 +34,58 @@ _MOST_STRETCHES, _WIDEST_RANGE = 10, 2.0
 
 
 class TrialRunner:
-    """Every rank has a runner and makes the same calls, and all ranks get the same trials.
+    """Every rank has a runner and makes the same calls, and all ranks get the same trials."""
 
-    Attributes:
-        untrained_loss: The validation loss before training. The first trial measures it.
-    """
-
-    def __init__(self, resizer: Resizer, cluster: Cluster) -> None:
-        self._resizer, self._cluster, self.untrained_loss = resizer, cluster, math.nan
+    def __init__(self, plan: SearchPlan, cluster: Cluster, folder: AdviceFolder) -> None:
+        self._plan, self._resizer, self._cluster, self._folder = plan, plan.resizer, cluster, folder
+        self._untrained_loss = math.nan
         with cluster.fail_on_all_ranks():
-            self._data = data_with_validation(resizer.recipe)
+            self._data = data_for(with_changes(plan.resizer.recipe, plan.holding_out))
 
     def run(self, setting: Setting, leader: Trial | None) -> Trial[Setting]:
-        """Train a setting, and stop early if it diverges or falls far behind the `leader`."""
+        """Train a setting, unless the folder has its result."""
+        trial, source = self._folder.recorded(setting), " (from the record)"
+        if trial is None:
+            is_short = (
+                self._resizer.is_short(setting) or setting.on_reference > self._plan.confirms_on_reference
+            )
+            trial, source = self._run_short(setting, leader) if is_short else self._run_whole(setting), ""
+            self._folder.add(trial)
+        if math.isnan(self._untrained_loss):
+            self._untrained_loss = trial.untrained_loss
+        if self._cluster.is_main:
+            ending = f"loss {trial.loss:.4f}" if trial.scores else trial.status
+            say(f"{setting}: {ending} after {trial.updates:,} updates{source}")
+        return trial
+
+    def _run_whole(self, setting: Setting) -> Trial[Setting]:
+        """This is a run of `longstride train`, which resumes if it was interrupted."""
+        changes = self._plan.holding_out | dict.fromkeys(("target_accuracy", "log"))
+        recipe, result = with_changes(self._resizer.resized(setting), changes), None
+        out = self._folder.for_run(recipe)
+        with suppress(Diverged), open(os.devnull, "w") as null, redirect_stdout(null):
+            result = train(recipe, out, show_progress=False)
+        rows = []
+        with self._cluster.fail_on_all_ranks():
+            if self._cluster.is_main:
+                rows = [json.loads(line) for line in (out / METRICS_FILE).read_bytes().splitlines()]
+        rows = self._cluster.broadcast(rows)
+        # A run that diverges is charged in full, as the trainer does not say when it stopped.
+        trial = Trial(setting, updates=setting.steps, examples=self._resizer.cost(setting), folder=out.name)
+        peak = max((row.get("batch_loss") or -math.inf for row in rows), default=-math.inf)
+        if result is None or self._has_collapsed(peak, result["loss"]):
+            return trial
+        last_evaluation = next(row for row in reversed(rows) if "loss" in row)
+        scores = {
+            name: result[name] for name in last_evaluation if name not in ("step", "epoch") and name in result
+        }
+        metric = "loss" if result["best"]["metric"].startswith("train_") else result["best"]["metric"]
+        return self._finished(
+            trial, {name: math.nan if each is None else each for name, each in scores.items()}, metric
+        )
+
+    def _run_short(self, setting: Setting, leader: Trial | None) -> Trial[Setting]:
+        """Stop early if the trial diverges or falls far behind the `leader`."""
         trial, recipe, result = Trial(setting), self._recipe_for(setting), None
         losses, running_totals = [], [0.0]
 
@@ -71,16 +110,25 @@ class TrialRunner:
                 self._cluster,
                 data=self._data,
                 after_update=after_update,
-                score_untrained=self._note_untrained_loss if math.isnan(self.untrained_loss) else None,
+                score_untrained=self._note_untrained_loss if math.isnan(self._untrained_loss) else None,
             )
         trial.examples = self._resizer.cost(setting._replace(steps=trial.updates))
-        if result is not None and not self._has_collapsed(max(losses), result.scores["loss"]):
-            trial = replace(trial, status="finished", scores=result.scores, metric=result.best_metric)
-            trial.maximises = recipe.maximises(trial.metric)
-            trial.targets = int(result.scores["examples"]) * (self._data.sequence_length or 1)
-        if self._cluster.is_main:
-            ending = f"loss {trial.loss:.4f}" if trial.scores else trial.status
-            say(f"{setting}: {ending} after {trial.updates:,} updates")
+        trial.untrained_loss = self._untrained_loss
+        if result is None or self._has_collapsed(max(losses), result.scores["loss"]):
+            return trial
+        return self._finished(trial, result.scores, result.best_metric)
+
+    def _finished(self, trial: Trial[Setting], scores: dict[str, float], metric: str) -> Trial[Setting]:
+        trial = replace(
+            trial, status="finished", scores=scores, metric=metric, untrained_loss=self._untrained_loss
+        )
+        recipe = self._resizer.recipe
+        # If the recipe's metric is of the training set, another metric has taken its place.
+        is_own = recipe.best_metric in (None, metric)
+        trial.maximises = (recipe if is_own else recipe.model_copy(update={"best_mode": None})).maximises(
+            metric
+        )
+        trial.targets = int(scores["examples"]) * (self._data.sequence_length or 1)
         return trial
 
     def _recipe_for(self, setting: Setting) -> Recipe:
@@ -93,26 +141,12 @@ class TrialRunner:
         return with_changes(self._resizer.resized(setting), changes | self._resizer.squeezing(setting))
 
     def _note_untrained_loss(self, scores: dict[str, float]) -> None:
-        self.untrained_loss = scores["loss"]
+        self._untrained_loss = scores["loss"]
 
     def _has_collapsed(self, peak_loss: float, final_loss: float) -> bool:
         """A model whose loss has blown up often settles at chance level, with a finite loss."""
-        start, scale = self.untrained_loss, abs(self.untrained_loss)
+        start, scale = self._untrained_loss, abs(self._untrained_loss)
         return peak_loss > start + scale and final_loss > start - _LEAST_FALL * scale
-
-
-def data_with_validation(recipe: Recipe) -> Data:
-    """If the recipe has no validation split, hold out training examples and repeat other examples in their place.
-
-    The training set keeps its size. A trial therefore has the real run's number of updates in an epoch, and the
-    same short batch at the end of each epoch. Both decide which learning rates are stable.
-    """
-    data = data_for(recipe)
-    if recipe.data.validation is not None:
-        return data
-    count, most = len(data.train), getattr(data.train, "most_evaluated", _MOST_HELD_OUT)
-    data = hold_out(data, max(1, min(count // 10, most)))
-    return replace(data, train=repeated(data.train, count))
 
 
 def _is_far_behind(losses: Sequence[float], leading: Sequence[float]) -> bool:

@@ -1,36 +1,26 @@
 """Which trials `advise` runs, and in what order.
 
-1. Pilot runs at a small batch size find the rough learning rate cheaply.
-2. The main trials, at the large batch size, find its learning rate and then its warm-up.
-3. Longer trials at the small batch size show how many examples it needs to do as well as the large batch size.
-4. Whole runs compare the result with the recipe's own settings. If the user gave a batch size, they come before
-   step 3, so that a second attempt can use the examples that were meant for step 3.
+1. For each optimizer, the two stages of `_search.stages` find the learning rate, the momentum and the warm-up.
+2. Longer trials at the pilot runs' batch size show how many examples it needs to do as well as the main trials.
+3. Whole runs compare the result with the recipe's own settings.
 """
 
 import math
 from dataclasses import dataclass, field
 
+from longstride._search import stages
+from longstride._search.ladder import Search, Setting, Tuned, winner
+from longstride._search.trial import Trial
 from longstride.train.recipe.schedule import base_lr
 from longstride.train.support.errors import Diverged
 from longstride.tune import critical_batch
 from longstride.tune.advice.default_settings import table_for
+from longstride.tune.advice.optimizer_keys import has_momentum_to_tune
 from longstride.tune.advice.plan import FAR_ENOUGH_APART, SearchPlan
 from longstride.tune.advice.runner import TrialRunner
-from longstride.tune.search import TOO_CLOSE, Search, Setting, Tuned, winner
-from longstride.tune.trial import Trial
 
-# The factors between the learning rates that are tried, at the small and at the large batch size.
-_COARSE, _FINE = 3, 2
-# The learning rate is searched under the longest warm-up, which is the least likely to diverge.
-_LONG_WARMUP, _MEDIUM_WARMUP, _SHORT_WARMUP = 0.3, 0.15, 0.05
-# Short trials with one seed cannot tell apart learning rates that differ by less than this share.
-_SAME_LR = 0.1
-# On the recipes that we tried, the best learning rate grew about as this power of the batch size, for equal numbers
-# of updates. It fell about as this power of the number of updates.
-_BATCH_POWER, _DURATION_POWER = 1 / 3, 1 / 3
-# On those recipes, SGD and AdamW did best in a whole run at the learning rate of the short trials. LAMB, whose steps
-# grow with the weights, often did much worse there than at a lower learning rate.
-_KEEP_THEIR_LR = ("sgd", "larc", "adam", "adamw", "rmsprop")
+# A learning rate is tuned once it has a worse neighbour on each side.
+_TRIALS_TO_COMPARE = 3
 
 
 @dataclass
@@ -38,11 +28,11 @@ class SurveyResult:
     """What the trials showed.
 
     Attributes:
-        tuned: Each optimizer's result at the large batch size, from the lowest loss to the highest.
-        proposed: The setting that the short trials suggest for a whole run.
+        cost: The cost of all the trials, in whole runs.
+        tuned: Each optimizer's result in the main trials, from the lowest loss to the highest.
+        proposed: The setting that the trials suggest for a whole run.
         whole_runs: The recipe's own settings, and then the attempts to beat them. Empty if the budget was too small.
-        small: The result of the longer trials at the small batch size.
-        small_examples: How many examples the small batch size needs for the loss of the best main trial.
+        small_examples: How many examples the pilot runs' batch size needs for the loss of the best main trial.
         why_no_estimate: Why `critical` is None, as a phrase that follows "because".
     """
 
@@ -50,7 +40,7 @@ class SurveyResult:
     tuned: list[Tuned]
     proposed: Setting
     whole_runs: list[Trial[Setting]] = field(default_factory=list)
-    small: Tuned | None = None
+    cost: float = 0
     small_examples: float | None = None
     critical: critical_batch.CriticalBatch | None = None
     why_no_estimate: str = ""
@@ -62,124 +52,85 @@ class SurveyResult:
 
 def survey(plan: SearchPlan, runner: TrialRunner) -> SurveyResult:
     """Run all the trials. Every rank calls this, and all ranks make the same choices."""
-    search = Search(runner.run, plan.resizer.cost)
-    pilots = {name: _run_pilots(plan, search, name) for name in plan.optimizers}
-    tuned = [_run_main_trials(plan, search, name, pilot) for name, pilot in pilots.items()]
-    tuned.sort(key=lambda each: each.best.loss)
-    best = tuned[0].best
-    if not best.loss < runner.untrained_loss:
+    search = Search(runner.run, plan.resizer.cost, plan.reference_share)
+    results = [_tune(plan, search, name) for name in plan.optimizers]
+    results.sort(key=lambda each: each.main.best.loss)
+    leading = results[0]
+    if not leading.main.best.loss < leading.main.best.untrained_loss:
         raise Diverged(
             "The loss did not fall in any of the short runs. advise starts from a recipe that trains: change "
             "optimizer.lr, or raise --budget."
         )
-    found = SurveyResult(search.trials, tuned, _for_a_whole_run(plan, best.setting))
-    pilot = pilots[best.setting.optimizer]
-    if plan.is_size_given:
+    found = SurveyResult(
+        search.trials, [each.main for each in results], stages.proposal(leading, plan.own(plan.size))
+    )
+    found.why_no_estimate = _compare_batch_sizes(plan, search, leading.pilot, found)
+    if found.critical and not plan.is_size_given:
+        size = min(max(2 ** round(math.log2(found.critical.size)), plan.pilot_run.batch_size), plan.size)
+        found.proposed = stages.proposal(leading, plan.own(size))
+    if plan.confirms:
         found.whole_runs = _run_whole(plan, search, found.proposed)
-        found.why_no_estimate = _compare_batch_sizes(plan, search, pilot, found, plan.limit)
-    else:
-        found.why_no_estimate = _compare_batch_sizes(plan, search, pilot, found, plan.search_limit)
-        if found.critical and found.small:
-            small = _for_a_whole_run(plan, found.small.best.setting)
-            found.proposed = _near_critical_size(plan, found.critical.size, small, found.proposed)
-        found.whole_runs = _run_whole(plan, search, found.proposed)
+    found.cost = search.spent / plan.run_examples
     return found
 
 
-def _first_guess(plan: SearchPlan, name: str) -> Setting:
-    """The first pilot run of an optimizer. It has the longest warm-up that the schedule has room for."""
-    recipe = plan.resizer.recipe
-    lr = (base_lr(recipe) or 0) * (plan.small / plan.own_size) ** _BATCH_POWER
+def _tune(plan: SearchPlan, search: Search, name: str) -> stages.Found:
+    """Tune an optimizer, with an equal share of what is left of the budget."""
+    resizer, recipe, whole = plan.resizer, plan.resizer.recipe, plan.resizer.own(plan.size)
+    lr = stages.carried(base_lr(recipe) or 0, resizer.own(plan.own_size), plan.pilot_run)
     if name != recipe.optimizer.name:
         lr = table_for(name, recipe.optimizer).get("lr", lr)
-    for warmup in (_LONG_WARMUP, _MEDIUM_WARMUP, _SHORT_WARMUP):
-        changes = plan.resizer.changes(plan.main_trial._replace(optimizer=name, lr=lr, warmup=warmup))
-        if plan.resizer.can_build_schedule(changes):
-            return plan.pilot_run._replace(optimizer=name, lr=lr, warmup=warmup)
-    return plan.pilot_run._replace(optimizer=name, lr=lr)
+    momentum = stages.first_momentum(whole.steps) if has_momentum_to_tune(recipe, name) else None
+    start = plan.pilot_run._replace(optimizer=name, momentum=momentum).with_lr(lr)
 
-
-def _run_pilots(plan: SearchPlan, search: Search, name: str) -> Tuned | None:
-    reserved = len(plan.optimizers) * search.cost(plan.main_trial)
-    limit = min(search.spent + plan.for_pilot_runs, plan.search_limit - reserved)
-    return search.tune_lr(_first_guess(plan, name), _COARSE, limit)
-
-
-def _run_main_trials(plan: SearchPlan, search: Search, name: str, pilot: Tuned | None) -> Tuned:
-    guess = _first_guess(plan, name)
-    lr = (pilot.estimated_lr if pilot else guess.lr) * (plan.large / plan.small) ** _BATCH_POWER
+    # A schedule may have no room for a long warm-up, or for any warm-up.
+    warmups = [
+        warmup
+        for warmup in (stages.FIRST_WARMUP, stages.SHORT_WARMUP, stages.LONG_WARMUP)
+        if resizer.can_build_schedule(resizer.changes(whole._replace(warmup=warmup)))
+    ]
+    start = start._replace(warmup=warmups.pop(0) if warmups else None)
     optimizers_left = len(plan.optimizers) - plan.optimizers.index(name)
-    # The learning rate matters most, so its search may use up the examples that were meant for the comparison.
-    limit: float = search.spent + (plan.search_limit - search.spent) // optimizers_left
-    tuned = search.tune_lr(plan.main_trial._replace(optimizer=name, lr=lr, warmup=guess.warmup), _FINE, limit)
-    assert tuned is not None, "The pilot runs leave room for one trial of each optimizer."
-    if not tuned.is_inside:
-        return tuned
-
-    if (guess.warmup or 0) > _SHORT_WARMUP:
-        tuned = search.challenge(tuned, tuned.best.setting._replace(warmup=_SHORT_WARMUP), limit, TOO_CLOSE)
-    # The remaining trials only refine the result, so they leave room for the comparison, if one is possible.
-    if pilot and pilot.is_inside and tuned.best.loss <= pilot.best.loss:
-        limit -= plan.for_the_comparison / optimizers_left
-    if abs(math.log(tuned.estimated_lr / tuned.best.setting.lr)) > _SAME_LR:
-        tuned = search.challenge(tuned, tuned.best.setting.with_lr(tuned.estimated_lr), limit)
-    if (guess.warmup or 0) > _MEDIUM_WARMUP:
-        tuned = search.challenge(tuned, tuned.best.setting._replace(warmup=_MEDIUM_WARMUP), limit, TOO_CLOSE)
-    return tuned
+    limit = search.spent + (plan.search_limit - plan.for_the_comparison - search.spent) / optimizers_left
+    return stages.tune(search, start, plan.main_trial, warmups, limit)
 
 
-def _compare_batch_sizes(
-    plan: SearchPlan, search: Search, pilot: Tuned | None, found: SurveyResult, limit: int
-) -> str:
+def _compare_batch_sizes(plan: SearchPlan, search: Search, pilot: Tuned | None, found: SurveyResult) -> str:
     """Put the critical batch size in `found`, or return the reason why the trials do not show it."""
-    best, small = found.best, f"batch {plan.small:,}"
-    if FAR_ENOUGH_APART * plan.small > plan.large:
-        return f"there is no batch far enough below {plan.large:,} to compare it with"
+    best, small, large = found.best, plan.pilot_run.batch_size, plan.main_trial.batch_size
+    if not plan.for_the_comparison:
+        return "the whole budget went to the search for the settings"
+    if FAR_ENOUGH_APART * small > large:
+        return f"the trials' batch sizes, {small:,} and {large:,}, are too close to compare"
     if pilot is None or not (pilot.is_inside and found.tuned[0].is_inside):
         return "the budget ran out before both batch sizes were tuned"
     if best.loss > pilot.best.loss:
         return (
-            f"batch {plan.large:,} did worse than {small} did with {pilot.best.examples / best.examples:.0%} as many "
-            "examples. That is too early in training to judge by, but suggests a batch well above the critical size"
+            f"batch {large:,} did worse than batch {small:,} did with {pilot.best.examples / best.examples:.0%} as "
+            "many examples. That is too early in training to judge by, but suggests a batch well above the "
+            "critical size"
         )
 
-    steps = min((limit - search.spent) // 3, best.examples) // plan.small
-    if steps >= 2 * pilot.best.updates:
-        lr = pilot.estimated_lr * (pilot.best.updates / steps) ** _DURATION_POWER
-        start = best.setting._replace(batch_size=plan.small, steps=steps, lr=lr)
-        found.small = search.tune_lr(start, _COARSE, limit)
-    if found.small is None or not found.small.is_inside:
-        return f"the budget ran out before {small} was tuned late enough in training"
-    needed = found.small_examples = critical_batch.examples_to_reach(best.loss, pilot.best, found.small.best)
+    affordable = (plan.search_limit - search.spent) / plan.reference_share / _TRIALS_TO_COMPARE
+    start, longer = pilot.best.setting._replace(steps=int(min(affordable, best.examples)) // small), None
+    if start.steps >= 2 * pilot.best.updates:
+        start = start.with_lr(stages.carried(pilot.estimated_lr, pilot.best.setting, start))
+        longer = search.tune_lr(start, stages.COARSE, plan.search_limit)
+    if longer is None or not longer.is_inside:
+        return f"the budget ran out before batch {small:,} was tuned late enough in training"
+    needed = found.small_examples = critical_batch.examples_to_reach(best.loss, pilot.best, longer.best)
     if needed is None:
-        return f"the trials at {small} did not come near enough to the loss of batch {plan.large:,}"
-    examples = {plan.small: needed, plan.large: best.examples}
-    found.critical = critical_batch.extrapolate(examples, plan.own_size, plan.run_examples)
-    side = "above" if (best.examples / needed) ** 2 < plan.large / plan.small else "below"
+        return f"the trials at batch {small:,} did not come near enough to the loss of batch {large:,}"
+    found.critical = critical_batch.extrapolate(
+        {small: needed, large: best.examples}, plan.own_size, plan.run_examples
+    )
+    side = "above" if (best.examples / needed) ** 2 < large / small else "below"
     uncertain = f"the two batch sizes do not place it within a factor of 2. It may well be {side} both"
     return "" if found.critical else uncertain
 
 
-def _for_a_whole_run(plan: SearchPlan, short: Setting) -> Setting:
-    """Lengthen the setting of a short trial, and lower its learning rate to suit."""
-    whole = short._replace(steps=plan.resizer.updates_at(short.batch_size))
-    if short.optimizer in _KEEP_THEIR_LR:
-        return whole
-    return whole.with_lr(short.lr * (short.steps / whole.steps) ** _DURATION_POWER)
-
-
-def _near_critical_size(plan: SearchPlan, critical: float, small: Setting, large: Setting) -> Setting:
-    """Take the power of two nearest the critical batch size, between the two tuned sizes, and interpolate its `lr`."""
-    size = min(max(2 ** round(math.log2(critical)), plan.small), plan.large)
-    position = math.log(size / plan.small, plan.large / plan.small)
-    whole = large._replace(batch_size=size, steps=plan.resizer.updates_at(size))
-    return whole.with_lr(small.lr * (large.lr / small.lr) ** position)
-
-
 def _run_whole(plan: SearchPlan, search: Search, proposed: Setting) -> list[Trial[Setting]]:
-    if not plan.confirms:
-        return []
-    runs = search.confirm(plan.resizer.own(proposed.batch_size), proposed, plan.limit)
+    runs = search.confirm(plan.own(proposed.batch_size), proposed, plan.limit)
     if winner(*runs).status != "finished":
         tried = " and ".join(f"{run.setting.lr:.3g}" for run in runs)
         raise Diverged(

@@ -58,7 +58,7 @@ class Inputs:
             "init_weights": recipe.init_weights and self._of_file(Path(recipe.init_weights).expanduser()),
             "pretrained": self._of_pretrained(recipe),
             "code": {name: self._of_function(name) for name in _function_names(recipe)},
-            "imports": self._of_imports(recipe),
+            "imports": self.of_imports(recipe),
         }
 
     @contextmanager
@@ -75,7 +75,7 @@ class Inputs:
             # The run may have imported more of the user's files, for example inside a function.
             if path.exists():
                 record = read_json(path)
-                write_json(path, record | {"imports": self._of_imports(recipe) | record.get("imports", {})})
+                write_json(path, record | {"imports": self.of_imports(recipe) | record.get("imports", {})})
 
     def check_can_keep(self, out: Path, recipe: Recipe) -> None:
         """Refuse to keep or resume a run in `out` that had another recipe or other inputs."""
@@ -97,15 +97,19 @@ class Inputs:
                 raise TrainingError(
                     f"{out} holds a run {what}.{hint} Restore that input, or give another --out."
                 )
-        folder = _folder_of_own_code(recipe) or Path()
-        imported = {(folder / path).resolve(): digest for path, digest in then.get("imports", {}).items()}
-        edited = [str(path) for path, digest in imported.items() if self._of_file(path) != digest]
+        edited = self.edited_files(recipe, then.get("imports", {}))
         named = [name for name, digest in now["code"].items() if then["code"].get(name) != digest]
         if changed := ", ".join(edited or (f"the file of {name}" for name in named)):
             raise TrainingError(
                 f"{out} holds a run of other code: {changed} changed after that run began. Restore the code, delete "
                 "that folder to train the run again, or give another --out."
             )
+
+    def edited_files(self, recipe: Recipe, imports: dict[str, str | None]) -> list[str]:
+        """Given an earlier record's `imports`, return those of the files that have changed since."""
+        folder = _folder_of_own_code(recipe) or Path()
+        imported = {(folder / path).resolve(): digest for path, digest in imports.items()}
+        return [str(path) for path, digest in imported.items() if self._of_file(path) != digest]
 
     def check_code_is_as_imported(self) -> None:
         """Call this before starting processes, which would import the user's files anew."""
@@ -137,7 +141,7 @@ class Inputs:
                 return {file.name: self._of_file(file) for file in files if file.is_file()}
         return None
 
-    def _of_imports(self, recipe: Recipe) -> dict[str, str | None]:
+    def of_imports(self, recipe: Recipe) -> dict[str, str | None]:
         """Describe the user's files that have been imported so far. Paths are relative, so that a project may move."""
         folder = _folder_of_own_code(recipe)
         files = sorted(_own_files()) if folder else []

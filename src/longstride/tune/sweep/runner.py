@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
+from longstride._search.trial import Trial
 from longstride.train.distributed.launch import run_jobs
 from longstride.train.main import score_on_test_split, train
 from longstride.train.output.folder import remove_outdated
@@ -14,7 +15,6 @@ from longstride.tune.folder import read_json, write_json
 from longstride.tune.sweep import migration
 from longstride.tune.sweep.grid import GridPoint
 from longstride.tune.sweep.inputs import Inputs
-from longstride.tune.trial import Trial
 
 
 class GridRunner:

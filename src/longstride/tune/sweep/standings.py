@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
+from longstride._search.trial import Trial
 from longstride.tune.sweep.grid import GridPoint
-from longstride.tune.trial import Trial
 
 _WORST_FIRST = ("diverged", "missed the target", "finished")
 

@@ -5,9 +5,9 @@ from functools import cache
 from itertools import product
 
 from longstride._messages import unknown
+from longstride._search.ladder import next_rung
 from longstride.train.output.logs.console import say
 from longstride.train.support.errors import TrainingError
-from longstride.tune.search import next_rung
 from longstride.tune.sweep.grid import MULTIPLE, Grid, GridPoint, is_number, value_of
 from longstride.tune.sweep.runner import GridRunner
 from longstride.tune.sweep.standings import Candidate, Standings

@@ -29,10 +29,12 @@ class Trial(Generic[S]):
         metric, maximises: The recipe's `best_metric`, and whether a higher value of it is better.
         targets: How many examples or tokens the scores are based on.
         smoothed_losses: After each update, the mean training loss over the last quarter of the updates so far.
+        untrained_loss: The model's validation loss before training, if that has been measured.
+        folder: The name of the folder that holds the run, if it was written to disk.
     """
 
     setting: S
-    status: Literal["finished", "missed the target", "dropped", "diverged"] = "diverged"
+    status: Literal["finished", "missed the target", "dropped", "diverged", "out of memory"] = "diverged"
     updates: int = 0
     examples: int = 0
     scores: dict[str, float] = field(default_factory=dict)
@@ -42,6 +44,8 @@ class Trial(Generic[S]):
     targets: int = 0
     smoothed_losses: list[float] = field(default_factory=list)
     noise_scales: list[NoiseStretch] = field(default_factory=list)
+    untrained_loss: float = math.nan
+    folder: str | None = None
 
     @property
     def loss(self) -> float:

@@ -1,0 +1,163 @@
+"""Which trials tune an optimizer for a run, and how their result is carried over to that run.
+
+A trial is the run in small. The best momentum and warm-up depend most on the number of updates, so a trial keeps
+the run's updates where it can, and saves examples through a smaller batch.
+
+1. Pilot runs, of a sixteenth of the run, find the momentum and the rough learning rate.
+2. The main trials, of a quarter of the run, find the learning rate and the warm-up.
+"""
+
+import math
+from typing import NamedTuple
+
+from longstride._search.ladder import TOO_CLOSE, Search, Setting, Tuned, bottom_of_parabola, rounded
+from longstride._search.trial import Trial
+
+# The default budget is the sum of these. The user's own settings and the advice each get one whole run.
+WHOLE_RUNS, RUNS_FOR_TRIALS = 2, 2
+DEFAULT_BUDGET = WHOLE_RUNS + RUNS_FOR_TRIALS
+# These are shares of a run, if the trials have their default budget. They grow and shrink with that budget.
+PILOT_SHARE, MAIN_SHARE = 1 / 16, 1 / 4
+FEWEST_UPDATES = 10
+SHORT_WARMUP, FIRST_WARMUP, LONG_WARMUP = 0.05, 0.2, 0.4
+
+# From this budget on, a whole run is held back for a second attempt at confirming.
+_BUDGET_FOR_SECOND_ATTEMPT = 6
+# The pilot runs leave the cost of so many main trials unspent.
+_MAIN_TRIALS = 4
+# A trial keeps at least so many of the run's updates.
+_UPDATES_KEPT = 300
+# The factors between the learning rates that are tried.
+COARSE, FINE = 3, 2
+# On the ladder of momenta, each rung averages over twice as many updates as the rung below.
+_LOWEST_MOMENTUM, _HIGHEST_MOMENTUM, _HIGHEST_FIRST_MOMENTUM = 0.1, 0.98, 0.9
+# Short trials with one seed cannot tell apart learning rates that differ by less than this share.
+_SAME_LR = 0.15
+# On the recipes that we tried, the best learning rate grew about as this power of the batch size. It fell about as
+# the same power of the number of updates.
+_LR_POWER = 1 / 4
+
+
+class Found(NamedTuple):
+    """The results of the two stages. `pilot` is None if the budget had no room for pilot runs."""
+
+    pilot: Tuned | None
+    main: Tuned
+
+
+def runs_held_back(budget: float) -> int:
+    """How many whole runs of the budget the trials must leave."""
+    return WHOLE_RUNS + (budget >= _BUDGET_FOR_SECOND_ATTEMPT)
+
+
+def scaled_down(whole: Setting, share: float, smallest: int, unit: int = 1) -> Setting:
+    """A trial with about this share of the run's examples, whose batch size is a multiple of `unit`.
+
+    A long run gives up updates and batch size alike. The critical batch size grows as the root of a run's examples,
+    so the trial's batch then lies as near its critical batch size as the run's batch does.
+    """
+    if share >= 1:
+        return whole
+    examples = share * whole.batch_size * whole.steps
+    steps = max(math.sqrt(share) * whole.steps, min(whole.steps, _UPDATES_KEPT))
+    size = min(whole.batch_size, max(smallest, unit * round(examples / steps / unit)))
+    steps = min(whole.steps, max(FEWEST_UPDATES, math.floor(examples / size)))
+    return whole._replace(batch_size=size, steps=steps)
+
+
+def carried(lr: float, source: Setting, target: Setting) -> float:
+    """Guess the best learning rate for the target's batch size and updates, from the best for the source's."""
+    return lr * (target.batch_size / source.batch_size * source.steps / target.steps) ** _LR_POWER
+
+
+def first_momentum(steps: int) -> float:
+    """The best momentum averaged over about half the root of the run's updates, and rarely over more than ten."""
+    return round(min(max(1 - 2 / math.sqrt(steps), 0.5), _HIGHEST_FIRST_MOMENTUM), 2)
+
+
+def tune(search: Search, start: Setting, main: Setting, warmups: list[float], limit: float) -> Found:
+    """Run both stages. The limit must have room for one main trial.
+
+    Args:
+        start: The first pilot run. If its momentum is None, the momentum is left alone.
+        main: Has the batch size and the steps of the main trials.
+        warmups: The other warm-ups that may be tried.
+    """
+    room = limit - search.spent
+    pilot_limit = limit - max(search.cost(main), min(_MAIN_TRIALS * search.cost(main), room / 2))
+    if pilot := search.tune_lr(start, COARSE, pilot_limit):
+        start = pilot.best.setting._replace(lr=pilot.estimated_lr)
+        if pilot.is_inside and start.momentum is not None:
+            pilot, momentum = _tune_momentum(search, pilot, pilot_limit)
+            start = start._replace(lr=pilot.estimated_lr, momentum=momentum)
+    first = start._replace(batch_size=main.batch_size, steps=main.steps).with_lr(
+        carried(start.lr, start, main)
+    )
+    tuned = search.tune_lr(first, FINE, limit)
+    assert tuned is not None
+    return Found(pilot, _tune_warmup(search, tuned, warmups, limit) if tuned.is_inside else tuned)
+
+
+def proposal(found: Found, whole: Setting) -> Setting:
+    """The setting that the trials suggest for a run with the batch size and the steps of `whole`."""
+    main = found.main.best.setting
+    lr = carried(found.main.estimated_lr, main, whole)
+    if found.main.is_near_cliff:
+        # What is unstable in a trial is unstable at a larger batch size too.
+        lr = min(lr, found.main.estimated_lr)
+    elif (
+        found.pilot and found.pilot.is_inside and found.main.is_inside and main.batch_size < whole.batch_size
+    ):
+        # If the best learning rate grew more than was guessed between the stages, it will go on to do so.
+        surprise = found.main.estimated_lr / carried(found.pilot.estimated_lr, found.pilot.best.setting, main)
+        lr *= math.sqrt(min(max(surprise, 1), FINE))
+    return whole._replace(
+        optimizer=main.optimizer, lr=rounded(lr), warmup=main.warmup, momentum=main.momentum
+    )
+
+
+def _tune_momentum(search: Search, leader: Tuned, limit: float) -> tuple[Tuned, float]:
+    """Move along the ladder of momenta while the loss falls. Return the best pilot run, and the momentum to use."""
+    start, best = leader.best.setting, leader.best
+    # The coarse ladder may have missed the best learning rate, which would favour every other momentum.
+    if abs(math.log(leader.estimated_lr / start.lr)) > _SAME_LR:
+        best = _lowest(best, search.attempt(start.with_lr(leader.estimated_lr), best, limit))
+
+    def momentum_at(rung: float) -> float:
+        return round(
+            min(max(1 - (1 - (start.momentum or 0)) / 2**rung, _LOWEST_MOMENTUM), _HIGHEST_MOMENTUM), 2
+        )
+
+    tried, rung = {0: best}, 0
+    for direction in (-1, 1):
+        while rung + direction not in tried and momentum_at(rung + direction) != momentum_at(rung):
+            setting = tried[rung].setting._replace(momentum=momentum_at(rung + direction))
+            # SGD's momentum adds gradients up, so a lower momentum needs a higher learning rate. Adam's does not.
+            candidates = setting, setting.with_lr(setting.lr / FINE**direction)
+            trials = [search.attempt(each, tried[rung], limit) for each in candidates]
+            if not any(trials):
+                break
+            tried[rung + direction] = _lowest(*trials)
+            if tried[rung + direction].loss < tried[rung].loss:
+                rung += direction
+    position = float(rung)
+    if {rung - 1, rung + 1} <= tried.keys():
+        position += bottom_of_parabola(*(tried[rung + offset].loss for offset in (-1, 0, 1)))
+    # A pilot run's noise blurs the differences between momenta, so the first guess keeps some weight.
+    position -= min(max(position / 2, -0.5), 0.5)
+    return Tuned(tried[rung], True, tried[rung].setting.lr), momentum_at(position)
+
+
+def _tune_warmup(search: Search, leader: Tuned, warmups: list[float], limit: float) -> Tuned:
+    """A trial's noise favours a short warm-up more than the run does, so a shorter warm-up must gain clearly."""
+    best = leader.best
+    for warmup in warmups:
+        trial = search.attempt(best.setting._replace(warmup=warmup), best, limit)
+        margin = TOO_CLOSE if warmup < (best.setting.warmup or 0) else 0
+        if trial and trial.loss < best.loss - margin * abs(best.loss):
+            return leader._replace(best=trial)
+    return leader
+
+
+def _lowest(*trials: Trial[Setting] | None) -> Trial[Setting]:
+    return min(filter(None, trials), key=lambda trial: trial.loss)

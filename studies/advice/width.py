@@ -1,0 +1,35 @@
+"""Tune `gpt` at width 64 and train it at width 256. Compare that with a grid at 256, and print the table.
+
+python studies/advice/width.py runs/width [RECIPE ...]
+"""
+
+import sys
+from pathlib import Path
+from statistics import fmean
+
+from grid import best_of_grid, tune_lr
+from runs import Runs
+
+WIDE = [
+    *("model.width=256", "model.heads=8", "reference_model={width=64,heads=2}"),
+    *("steps=500k tokens", "data.eval_tokens=64Ki tokens", "precision=bfloat16"),
+]
+
+
+def judge(name, out):
+    runs = Runs(name, out / f"{name}.jsonl", WIDE)
+    size = runs.recipe.batch_size
+    scaled = best_of_grid(runs, size, warmups=("5%", "20%"), momenta=(0.8, 0.6, 0.9))
+    # The grid may also leave out the reference model, and give all layers one learning rate.
+    _, plain = tune_lr(runs, (*scaled[:-1], "reference_model={}"))
+    grid_flags = min(scaled, plain, key=lambda flags: runs.badness(*flags))
+    advice, _, advised_flags = runs.advise(size)
+    advised, best = (runs.on_test_set(*flags) for flags in (advised_flags, grid_flags))
+    grid = runs.shown(best, grid_flags) + (", without the reference model" if grid_flags is plain else "")
+    behind = fmean(advised) / fmean(best) - 1
+    return f"`{name}`", runs.shown(advised, advised_flags), grid, f"{behind:.1%}", f"{advice['cost']:.2f}"
+
+
+if __name__ == "__main__":
+    for name in sys.argv[2:] or ("gpt-tiny-adamw", "gpt-tiny"):
+        print(f"| {' | '.join(judge(name, Path(sys.argv[1])))} |", flush=True)
