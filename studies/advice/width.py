@@ -11,8 +11,8 @@ from grid import best_of_grid, tune_lr
 from runs import Runs
 
 WIDE = [
-    *("model.width=256", "model.heads=8", "reference_model={width=64,heads=2}"),
-    *("steps=500k tokens", "data.eval_tokens=64Ki tokens", "precision=bfloat16"),
+    *("model.layers=1", "model.width=256", "model.heads=8", "reference_model={width=64,heads=2}"),
+    *("steps=500k tokens", "data.eval_tokens=64Ki tokens", "compile=true"),
 ]
 
 

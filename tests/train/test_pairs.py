@@ -7,6 +7,7 @@ import random
 from functools import cache
 from itertools import combinations
 
+import numpy as np
 import pytest
 import torch
 
@@ -55,16 +56,21 @@ FEATURES = {
     "coupled": [False, True],
     "unused": ["never", "always", "at times"],
     "average_over": ["auto", "examples"],
+    "reference_model": [False, True],
+    "refilled": [False, True],
 }
 STEPS, BREAK, LAUNCHES = 5, 3, 4
 BAD = int(epoch_order(0, 0, 49)[17])  # An example of the second update.
+HELD_OUT = 5
+# Holding examples out moves another example to that place.
+BAD_IF_REFILLED = int(np.sort(np.random.RandomState(0).permutation(49)[HELD_OUT:])[BAD % (49 - HELD_OUT)])
 
 
 def exists(case):
-    """Only FSDP2 has shards, and only our own optimizers have a `state_dtype`."""
+    """Only FSDP2 has shards, and only our own optimizers have a `state_dtype` and a rule for width."""
     needs_shards = case["checkpoint"] == "sharded" or case["shard_size"] is not None
     return not (needs_shards and case["strategy"] == "ddp") and (
-        case["optimizer"] != OUTSIDE or case["state"] == "float32"
+        case["optimizer"] != OUTSIDE or (case["state"] == "float32" and not case["reference_model"])
     )
 
 
@@ -108,9 +114,11 @@ def recipe_of(case):
         "eval_every": "none",
         "checkpoint_every": BREAK,
         "data": {"name": f"{helpers.OWN}:noisy_points", "train": 49}
-        | ({"broken": [BAD]} if case["bad batch"] else {}),
+        | ({"validation": HELD_OUT, "refill_held_out": True} if case["refilled"] else {})
+        | ({"broken": [BAD_IF_REFILLED if case["refilled"] else BAD]} if case["bad batch"] else {}),
         "max_skipped_updates": 2 * case["bad batch"],
         "model": {"name": f"{varying.__name__}:Net", "unused": case["unused"], "dtype": case["weights"]},
+        "reference_model": {"width": 48} if case["reference_model"] else {},
         "loss": f"{varying.__name__}:Contrastive" if case["coupled"] else "cross-entropy",
         "optimizer": {"name": case["optimizer"], "weight_decay": 0.01}
         | OPTIMIZERS[case["optimizer"]]

@@ -34,7 +34,7 @@ def test_the_next_rung_is_an_untried_neighbour_of_the_best(tried, best, expected
     assert next_rung(tried, best) == expected
 
 
-@pytest.mark.parametrize("best", [0.003, 0.8, 50])
+@pytest.mark.parametrize("best", [0.0033, 0.8, 40])
 def test_the_parabola_finds_a_best_learning_rate_between_the_rungs(best):
     tuned = search_with_best_lr(best).tune_lr(START, factor=2, limit=math.inf)
     assert tuned.is_inside

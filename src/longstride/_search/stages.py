@@ -10,7 +10,7 @@ the run's updates where it can, and saves examples through a smaller batch.
 import math
 from typing import NamedTuple
 
-from longstride._search.ladder import TOO_CLOSE, Search, Setting, Tuned, bottom_of_parabola, rounded
+from longstride._search.ladder import Search, Setting, Tuned, bottom_of_parabola, rounded
 from longstride._search.trial import Trial
 
 # The default budget is the sum of these. The user's own settings and the advice each get one whole run.
@@ -33,16 +33,24 @@ COARSE, FINE = 3, 2
 _LOWEST_MOMENTUM, _HIGHEST_MOMENTUM, _HIGHEST_FIRST_MOMENTUM = 0.1, 0.98, 0.9
 # Short trials with one seed cannot tell apart learning rates that differ by less than this share.
 _SAME_LR = 0.15
+# A shorter warm-up is the riskier choice, so it must lower the loss by this share.
+_GAIN_OF_SHORTER_WARMUP = 0.004
 # On the recipes that we tried, the best learning rate grew about as this power of the batch size. It fell about as
 # the same power of the number of updates.
 _LR_POWER = 1 / 4
 
 
 class Found(NamedTuple):
-    """The results of the two stages. `pilot` is None if the budget had no room for pilot runs."""
+    """The results of the two stages.
+
+    Attributes:
+        pilot: None if the budget had no room for pilot runs.
+        lowest_diverged_lr: Infinite if no trial has diverged.
+    """
 
     pilot: Tuned | None
     main: Tuned
+    lowest_diverged_lr: float
 
 
 def runs_held_back(budget: float) -> int:
@@ -83,7 +91,7 @@ def tune(search: Search, start: Setting, main: Setting, warmups: list[float], li
         main: Has the batch size and the steps of the main trials.
         warmups: The other warm-ups that may be tried.
     """
-    room = limit - search.spent
+    room, earlier = limit - search.spent, len(search.trials)
     pilot_limit = limit - max(search.cost(main), min(_MAIN_TRIALS * search.cost(main), room / 2))
     if pilot := search.tune_lr(start, COARSE, pilot_limit):
         start = pilot.best.setting._replace(lr=pilot.estimated_lr)
@@ -95,22 +103,22 @@ def tune(search: Search, start: Setting, main: Setting, warmups: list[float], li
     )
     tuned = search.tune_lr(first, FINE, limit)
     assert tuned is not None
-    return Found(pilot, _tune_warmup(search, tuned, warmups, limit) if tuned.is_inside else tuned)
+    if tuned.is_inside:
+        tuned = _tune_warmup(search, tuned, warmups, limit)
+    diverged = [trial.setting.lr for trial in search.trials[earlier:] if trial.status == "diverged"]
+    return Found(pilot, tuned, min(diverged, default=math.inf))
 
 
 def proposal(found: Found, whole: Setting) -> Setting:
     """The setting that the trials suggest for a run with the batch size and the steps of `whole`."""
-    main = found.main.best.setting
-    lr = carried(found.main.estimated_lr, main, whole)
-    if found.main.is_near_cliff:
-        # What is unstable in a trial is unstable at a larger batch size too.
-        lr = min(lr, found.main.estimated_lr)
-    elif (
-        found.pilot and found.pilot.is_inside and found.main.is_inside and main.batch_size < whole.batch_size
-    ):
+    pilot, main, estimate = found.pilot, found.main.best.setting, found.main.estimated_lr
+    lr = carried(estimate, main, whole)
+    if pilot and pilot.is_inside and found.main.is_inside and main.batch_size < whole.batch_size:
         # If the best learning rate grew more than was guessed between the stages, it will go on to do so.
-        surprise = found.main.estimated_lr / carried(found.pilot.estimated_lr, found.pilot.best.setting, main)
+        surprise = estimate / carried(pilot.estimated_lr, pilot.best.setting, main)
         lr *= math.sqrt(min(max(surprise, 1), FINE))
+    # What is unstable in a trial is unstable at a larger batch size too, so the learning rate must not grow near it.
+    lr = min(lr, estimate if found.main.is_near_cliff else max(estimate, found.lowest_diverged_lr / FINE))
     return whole._replace(
         optimizer=main.optimizer, lr=rounded(lr), warmup=main.warmup, momentum=main.momentum
     )
@@ -149,11 +157,11 @@ def _tune_momentum(search: Search, leader: Tuned, limit: float) -> tuple[Tuned, 
 
 
 def _tune_warmup(search: Search, leader: Tuned, warmups: list[float], limit: float) -> Tuned:
-    """A trial's noise favours a short warm-up more than the run does, so a shorter warm-up must gain clearly."""
+    """Take the first of the warm-ups that beats the leader's."""
     best = leader.best
     for warmup in warmups:
         trial = search.attempt(best.setting._replace(warmup=warmup), best, limit)
-        margin = TOO_CLOSE if warmup < (best.setting.warmup or 0) else 0
+        margin = _GAIN_OF_SHORTER_WARMUP if warmup < (best.setting.warmup or 0) else 0
         if trial and trial.loss < best.loss - margin * abs(best.loss):
             return leader._replace(best=trial)
     return leader

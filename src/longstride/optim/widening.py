@@ -106,8 +106,8 @@ def _factors(rule: Rule, options: Options, widening: Widening) -> tuple[float, f
 
 
 def _powers(values: tuple[float, ...]) -> list[float]:
-    """The power of each of the probe's quantities with which a measured value grows."""
-    return [round(math.log(value / values[0], _PROBE_FACTOR), 2) for value in values[1:]]
+    """The power of each of the probe's quantities with which a measured value grows, to the nearest 0.05."""
+    return [round(20 * math.log(value / values[0], _PROBE_FACTOR)) / 20 for value in values[1:]]
 
 
 def _probe(

@@ -3,37 +3,42 @@ import pytest
 
 from longstride._search.ladder import Setting
 from longstride.train.distributed.joining import join_ranks
-from longstride.train.recipe.keys import validate
 from longstride.train.recipe_data import data_for
 from longstride.tune.advice import runner
-from longstride.tune.advice.resizing import Resizer
-from tests.train.helpers import OWN, table
+from longstride.tune.advice.folder import AdviceFolder
+from longstride.tune.advice.plan import SearchPlan
+from longstride.tune.flags import Flags, with_changes
+from tests.train.helpers import OWN, table, write_recipe
 
 
-def trials_of(*learning_rates, **changes):
+def plan_of(folder, **changes):
+    return SearchPlan(str(write_recipe(folder / "mine.toml", table(**changes))), Flags())
+
+
+def trials_of(folder, *learning_rates, **changes):
     """Run a trial of 25 updates at each learning rate. The first trial leads the others."""
-    recipe = validate(table(data={"name": f"{OWN}:points", "train": 200}, epochs=5, **changes), "test")
-    with join_ranks(recipe.device, recipe.timeout_seconds) as cluster:
-        run = runner.TrialRunner(Resizer(recipe, 200, ranks=1), cluster).run
+    plan = plan_of(folder, data={"name": f"{OWN}:points", "train": 200}, epochs=10, **changes)
+    with join_ranks("cpu", 60) as cluster:
+        run = runner.TrialRunner(plan, cluster, AdviceFolder(folder, plan.resizer.recipe, cluster)).run
         first, *others = (Setting("lamb", 40, 25, lr) for lr in learning_rates)
         leader = run(first, None)
         return [leader, *(run(setting, leader) for setting in others)]
 
 
 @pytest.mark.parametrize("is_coupled", [False, True])
-def test_the_noise_scale_is_measured_unless_the_loss_couples_examples(is_coupled):
-    (trial,) = trials_of(0.001, micro_batch_size=10, coupled_loss=is_coupled)
+def test_the_noise_scale_is_measured_unless_the_loss_couples_examples(tmp_path, is_coupled):
+    (trial,) = trials_of(tmp_path, 0.001, micro_batch_size=10, coupled_loss=is_coupled)
     assert (trial.status, bool(trial.noise_scales)) == ("finished", not is_coupled)
 
 
-def test_a_trial_that_falls_behind_or_diverges_ends_early_and_writes_nothing(tmp_path, monkeypatch):
+def test_a_trial_that_falls_behind_or_diverges_ends_early_and_writes_only_its_record(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    leader, slow, wild = trials_of(0.1, 1e-6, 3e38, target_accuracy=0.01)
+    leader, slow, wild = trials_of(tmp_path, 0.1, 1e-6, 3e38, target_accuracy=0.01)
     assert (leader.status, leader.updates, leader.examples, leader.targets) == ("finished", 25, 1000, 20)
     assert (slow.status, slow.examples, slow.scores) == ("dropped", 40 * slow.updates, {})
     assert (wild.status, wild.examples) == ("diverged", 40 * wild.updates)
     assert 0 < wild.updates < 10 <= slow.updates < 25
-    assert not list(tmp_path.iterdir())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["mine.toml", "trials.json"]
 
 
 def test_a_trial_is_dropped_for_being_far_behind_but_not_for_a_spike():
@@ -49,8 +54,8 @@ def test_the_examples_that_replace_the_held_out_are_never_held_out_examples(tmp_
     (tmp_path / "text.txt").write_bytes(letters.tobytes())
     text = {"name": "text", "path": str(tmp_path / "text.txt"), "sequence_length": 16}
     text |= {"cache": str(tmp_path / "cache"), "objective": "causal"}
-    recipe = validate(table(**({"data": text, "model": "gpt"} if kind == "text" else {})), "test")
-    count, data = len(data_for(recipe).train), runner.data_with_validation(recipe)
+    plan = plan_of(tmp_path, **({"data": text, "model": "gpt"} if kind == "text" else {}))
+    count, data = plan.resizer.count, data_for(with_changes(plan.resizer.recipe, plan.holding_out))
     trained, scored = (
         [tuple(examples[index][0].tolist()) for index in range(len(examples))]
         for examples in (data.train, data.test)

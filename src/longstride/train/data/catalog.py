@@ -59,7 +59,7 @@ def load_data(table: DataTable, model_expects: Expectations | None = None) -> Da
     split_data = validation.hold_out(data, table.validation)
     return (
         replace(split_data, train=validation.repeated(split_data.train, len(data.train)))
-        if table.refill
+        if table.refill_held_out
         else split_data
     )
 
@@ -70,7 +70,7 @@ def known_size(table: DataTable) -> int | None:
         return None
     return (
         count
-        if table.validation is None or table.refill
+        if table.validation is None or table.refill_held_out
         else count - validation.count_held_out(table.validation, count)
     )
 

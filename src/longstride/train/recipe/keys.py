@@ -99,7 +99,7 @@ class DataTable(Table):
     """The folder of the data set."""
     validation: ExamplesOrShare | None = None
     """How many training examples, or what share of them, to hold out and evaluate in place of the test set."""
-    refill: bool = False
+    refill_held_out: bool = False
     """Whether to repeat other training examples in place of the held-out examples, so that an epoch keeps its size."""
 
     @model_validator(mode="before")

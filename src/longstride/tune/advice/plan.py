@@ -28,6 +28,8 @@ _MOST_HELD_OUT = 10_000
 _SMALLEST_BATCH, _FEWEST_SEQUENCES = 16, 2
 # Without --batch-size, the trials take up to 8 times the recipe's batch size, if that leaves a run 100 updates.
 _MOST_GROWTH, _UPDATES_LEFT = 8, 100
+# The pilot runs are then shorter too, because the main trials must reach their loss to be compared with them.
+_PILOT_SHARE_WITHOUT_SIZE = 1 / 24
 # This share of the trials' budget goes to the critical batch size: without --batch-size, or from this budget on.
 _FOR_THE_COMPARISON, _BUDGET_TO_COMPARE = 0.2, 5
 # Two batch sizes must be at least this factor apart to show the critical batch size.
@@ -75,6 +77,7 @@ class SearchPlan:
         self._smallest = (
             max(_FEWEST_SEQUENCES, nproc) if data.sequence_length else max(_SMALLEST_BATCH, 2 * nproc)
         )
+        self._default_pilot_share = stages.PILOT_SHARE if size else _PILOT_SHARE_WITHOUT_SIZE
         self._pilot_share = 0 if length is None else _as_share_of_run(resizer, length)
 
         self.own_size = own = min(resizer.timeline.batch_size, resizer.count)
@@ -90,7 +93,9 @@ class SearchPlan:
 
     def _share_out(self, budget: float | None) -> None:
         resizer, share, count = self.resizer, self.reference_share, len(self.optimizers)
-        default = stages.WHOLE_RUNS + stages.RUNS_FOR_TRIALS * max(1, self._pilot_share / stages.PILOT_SHARE)
+        default = stages.WHOLE_RUNS + stages.RUNS_FOR_TRIALS * max(
+            1, self._pilot_share / self._default_pilot_share
+        )
         self.budget = budget or default * share
         self.limit = self.budget * self.run_examples
 
@@ -127,7 +132,10 @@ class SearchPlan:
 
     def _trials(self, scale: float) -> tuple[Setting, Setting]:
         """A pilot run and a main trial, at `scale` times their default costs."""
-        pilot_share, main_share = self._pilot_share or stages.PILOT_SHARE * scale, stages.MAIN_SHARE * scale
+        pilot_share, main_share = (
+            self._pilot_share or self._default_pilot_share * scale,
+            stages.MAIN_SHARE * scale,
+        )
         whole = self.resizer.own(self.size)
         if self.is_size_given:
             pilot, main = (
@@ -163,7 +171,7 @@ def _holding_out(recipe: Recipe, data: Data) -> dict[str, Any]:
     if recipe.data.validation is not None:
         return {}
     most = getattr(data.train, "most_evaluated", _MOST_HELD_OUT)
-    return {"data.validation": max(1, min(len(data.train) // 10, most)), "data.refill": True}
+    return {"data.validation": max(1, min(len(data.train) // 10, most)), "data.refill_held_out": True}
 
 
 def _reference_share(recipe: Recipe, data: Data) -> float:
