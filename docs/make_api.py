@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import longstride as ls
+from longstride.advice import Advice, Trial
 from longstride.integrations import transformers
 from longstride.noise import Estimate
 from longstride.optim.base import FusedOptimizer
@@ -90,6 +91,7 @@ def page() -> str:
         if not inspect.ismodule(thing):
             parts += entry(f"ls.{name}", thing)
     parts += ["### The estimate of a NoiseScale\n", prose(Estimate) + "\n"]
+    parts += ["### A trial of ls.advise\n", prose(Trial) + "\n", "### The advice\n", prose(Advice) + "\n"]
     parts += ["### Every optimizer\n", *members(FusedOptimizer)]
     for name, thing in public.items():
         if inspect.ismodule(thing):

@@ -16,7 +16,7 @@ LAYERS = [
     ["backends"],
     ["step"],
     ["optim"],
-    ["ops"],
+    ["ops", "advice"],
     ["train"],
     ["tune", "profiling"],
     ["bench"],
@@ -25,7 +25,7 @@ LAYERS = [
 TRAINER_LAYERS = ["support", "recipe", "data", "model", "distributed", "objective", "update", "output"]
 TRAINER_FILES = sorted([*TRAIN.rglob("*.py"), *(ROOT / "tune").rglob("*.py")])
 # These know no optimizer, and serve the library and the trainer alike.
-FOUNDATIONS = ("_cuda_graphs", "_launcher", "_messages", "_structure", "_torch")
+FOUNDATIONS = ("_cuda_graphs", "_launcher", "_messages", "_search", "_structure", "_torch")
 
 
 def tree_of(path):
@@ -76,7 +76,7 @@ def test_no_folder_of_the_trainer_imports_a_later_folder_or_the_files_at_the_top
 
 
 @pytest.mark.parametrize(
-    "folder", ["_structure", "rule", "backends", "step", "optim", "schedules", "train", "tune"]
+    "folder", ["_search", "_structure", "rule", "backends", "step", "optim", "schedules", "train", "tune"]
 )
 def test_there_is_no_circle_of_imports(folder):
     graph = {path: set(imported_files(path)) for path in (ROOT / folder).rglob("*.py")}

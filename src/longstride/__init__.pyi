@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from longstride.optim.base import FusedOptimizer, LearningRate
 from longstride import mlperf, ops, schedules
+from longstride.advice import advise
 from longstride.noise import NoiseScale
 from longstride.optim.decorator import optimizer
 from longstride.optim.groups import param_groups
@@ -16,7 +17,8 @@ from longstride.scheduler import Scheduler
 
 __version__: str
 __all__ = ['LAMB', 'LARC', 'LARS', 'SGD', 'AdEMAMix', 'Adam', 'AdamW', 'Lion', 'Muon', 'NAdam', 'NoiseScale',
-    'NovoGrad', 'RMSprop', 'Scheduler', 'mlperf', 'muon_groups', 'ops', 'optimizer', 'param_groups', 'schedules']
+    'NovoGrad', 'RMSprop', 'Scheduler', 'advise', 'mlperf', 'muon_groups', 'ops', 'optimizer', 'param_groups',
+    'schedules']
 
 class LAMB(FusedOptimizer):
     """Layer-wise adaptive moments: Adam in which each tensor's step is in proportion to its norm.

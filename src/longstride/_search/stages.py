@@ -91,7 +91,7 @@ def tune(search: Search, start: Setting, main: Setting, warmups: list[float], li
         main: Has the batch size and the steps of the main trials.
         warmups: The other warm-ups that may be tried.
     """
-    room, earlier = limit - search.spent, len(search.trials)
+    room = limit - search.spent
     pilot_limit = limit - max(search.cost(main), min(_MAIN_TRIALS * search.cost(main), room / 2))
     if pilot := search.tune_lr(start, COARSE, pilot_limit):
         start = pilot.best.setting._replace(lr=pilot.estimated_lr)
@@ -105,8 +105,10 @@ def tune(search: Search, start: Setting, main: Setting, warmups: list[float], li
     assert tuned is not None
     if tuned.is_inside:
         tuned = _tune_warmup(search, tuned, warmups, limit)
-    diverged = [trial.setting.lr for trial in search.trials[earlier:] if trial.status == "diverged"]
-    return Found(pilot, tuned, min(diverged, default=math.inf))
+    diverged = [trial.setting for trial in search.trials if trial.status == "diverged"]
+    return Found(
+        pilot, tuned, min([math.inf, *(each.lr for each in diverged if each.optimizer == start.optimizer)])
+    )
 
 
 def proposal(found: Found, whole: Setting) -> Setting:

@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import astuple
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, SupportsFloat
 
@@ -84,12 +84,14 @@ def advise(
     obstacle = "" if held_back + shortest <= limit else f"a budget of {budget:g} runs is too small"
     trial_limit = limit if obstacle else limit - held_back
 
-    # After a batch size has run out of memory, the search starts again below it, and reuses the trials that it can.
-    while True:
+    proposed, runs = None, []
+    # If a trial's batch size runs out of memory, the search starts again below it, and reuses the trials that it can.
+    while proposed is None or not (runs or obstacle):
         try:
-            proposed = _propose(search, own, given, trial_limit, largest)
-            runs = [] if obstacle else search.confirm(own, proposed, limit)
-            break
+            if proposed is None:
+                proposed = _propose(search, own, given, trial_limit, largest)
+            else:
+                runs = search.confirm(own, proposed, limit)
         except BatchTooLarge as failure:
             size, unit = failure.args[0], given.reference_batch_size
             obstacle = (
@@ -103,15 +105,18 @@ def advise(
     if not runs:
         message = f"The advice keeps your own settings, as no change can be confirmed: {obstacle}."
         warnings.warn(f"{message} The trials' result is in advice.unconfirmed.", stacklevel=2)
-        return Advice(
-            *astuple(runner.trial_of(own)), "untested", None, None, runner.trial_of(proposed), tried
-        )
+        outcome: dict[str, Any] = {"outcome": "untested", "unconfirmed": runner.trial_of(proposed)}
+        return Advice(**asdict(runner.trial_of(own)), **outcome, trials=tried)
     if (best := winner(*runs)).status != "finished":
         raise RuntimeError(
             "The whole runs have failed, also with your own settings. Lower lr, or raise the budget."
         )
-    outcome: Any = "kept" if best is runs[0] else "confirmed"
-    return Advice(*astuple(runner.trial_of(best.setting)), outcome, best.loss, runs[0].loss, None, tried)
+    outcome = {
+        "outcome": "kept" if best is runs[0] else "confirmed",
+        "loss": best.loss,
+        "own_loss": runs[0].loss,
+    }
+    return Advice(**asdict(runner.trial_of(best.setting)), **outcome, trials=tried)
 
 
 def _propose(search: Search, own: Setting, given: Arguments, limit: float, largest: int) -> Setting:

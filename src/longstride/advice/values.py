@@ -51,9 +51,11 @@ class Trial:
     """What one call of your function is to train. A setting that `advise` got as None is None here too.
 
     Attributes:
+        batch_size: The global batch size.
         steps: The number of updates. Fit the whole schedule into them.
         lr: The peak learning rate, which the warm-up reaches after `warmup_steps`.
         momentum: The optimizer's `momentum`, or Adam's β₁.
+        beta2, weight_decay, weight_average: Your values, scaled for this trial.
         is_full_length: Whether this is a whole run at your batch size, whose weights are worth saving.
         name: Tells this trial from the other trials, and can be a file's name.
     """
@@ -82,7 +84,7 @@ class Advice(Trial):
     """
 
     outcome: Literal["confirmed", "kept", "untested"]
-    loss: float | None
-    own_loss: float | None
-    unconfirmed: Trial | None
     trials: list[tuple[Trial, float]] = field(repr=False)
+    loss: float | None = None
+    own_loss: float | None = None
+    unconfirmed: Trial | None = None

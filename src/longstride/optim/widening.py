@@ -21,7 +21,7 @@ KEY = "widening"
 """The key of a group's `Widening`, until an optimizer has applied it."""
 
 # The gradient is large and the weight is small, so that no eps and no bound on a trust ratio comes into play.
-_PROBE = {"lr": 2**-8, "grad": 2**10, "weight": 2**-6, "count": 8}
+_PROBE: dict[str, Any] = {"lr": 2**-8, "grad": 2**10, "weight": 2**-6, "count": 8}
 _PROBE_FACTOR = 4
 # A group's own decay may be so small that rounding would hide its effect.
 _PROBE_DECAY = 0.25

@@ -1,1 +1,1 @@
-"""`longstride sweep` and `longstride advise`, which train a recipe many times. Start with `trial` and `search`."""
+"""`longstride sweep` and `longstride advise`, which train a recipe many times. They share `longstride._search`."""

@@ -263,3 +263,12 @@ def test_there_is_no_advice_if_no_trial_trains(longstride, tmp_path):
     recipe = write_recipe(tmp_path / "mine.toml", table(optimizer={"name": "sgd", "lr": 3e38}))
     assert "did not fall in any of the short runs" in longstride("advise", recipe, "--out=advice", status=1)
     assert not (tmp_path / "advice" / "advice.json").exists()
+
+
+@pytest.mark.slow
+def test_a_run_too_small_to_be_scaled_down_is_its_own_trial(longstride, tmp_path):
+    _, found = advise(
+        longstride, tmp_path, write_recipe(tmp_path / "mine.toml", table(epochs=2)), "--batch-size=12"
+    )
+    assert {trial["is_whole_run"] for trial in found["trials"]} == {True}
+    assert result(tmp_path / found["run"])["steps"] == 8

@@ -25,15 +25,16 @@ class AdviceFolder:
     def __init__(self, path: Path, recipe: Recipe, cluster: Cluster) -> None:
         self._path, self._recipe, self._cluster, self._inputs = path, recipe, cluster, Inputs()
         with cluster.fail_on_all_ranks():
-            record = self._open_record() if cluster.is_main else None
+            record: Any = self._open_record() if cluster.is_main else None
         self._record: Record = cluster.broadcast(record)
 
-    def recorded(self, setting: Setting) -> Trial[Setting] | None:
+    def recorded(self, setting: Setting, needs_folder: bool) -> Trial[Setting] | None:
         """A whole run counts only while its folder is there."""
         trial = self._record.trials.get(setting)
-        if trial is None or trial.folder is None:
+        if trial is None or not needs_folder:
             return trial
-        return trial if self._cluster.broadcast((self._path / trial.folder).exists()) else None
+        is_kept = trial.folder is not None and (self._path / trial.folder).exists()
+        return trial if self._cluster.broadcast(is_kept) else None
 
     def add(self, trial: Trial[Setting]) -> None:
         self._record.trials[trial.setting] = trial

@@ -18,13 +18,13 @@ _DECOUPLED = (ls.Muon, ls.Lion, ls.AdEMAMix)
 
 def optimizer_changes(recipe: Recipe, setting: Setting, growth: float, longer: float) -> dict[str, Any]:
     """`growth` is the factor by which the setting has fewer updates than the recipe. Its run is then made `longer`."""
-    table, changes = _table_of(recipe, setting.optimizer), {}
-    options = _options_of(table)
+    table = _table_of(recipe, setting.optimizer)
+    changes: dict[str, Any] = {}
     if table is not recipe.optimizer:
         # The default settings suit few updates as they are.
         changes["optimizer"], growth = table_for(table.name, recipe.optimizer), 1
     elif _has_decoupled_decay(table) and recipe.schedule.options.get("weight_decay") is None:
-        for prefix, own in (("optimizer", options), ("optimizer.adamw", _adamw_of(table))):
+        for prefix, own in (("optimizer", _options_of(table)), ("optimizer.adamw", _adamw_of(table))):
             if decay := own.get("weight_decay"):
                 scaled = rules.weight_decay(decay, base_lr(recipe) or 0, setting.lr, growth / longer)
                 changes[f"{prefix}.weight_decay"] = scaled

@@ -93,10 +93,8 @@ class SearchPlan:
 
     def _share_out(self, budget: float | None) -> None:
         resizer, share, count = self.resizer, self.reference_share, len(self.optimizers)
-        default = stages.WHOLE_RUNS + stages.RUNS_FOR_TRIALS * max(
-            1, self._pilot_share / self._default_pilot_share
-        )
-        self.budget = budget or default * share
+        lengthening = max(1, self._pilot_share / self._default_pilot_share)
+        self.budget = budget or share * (stages.WHOLE_RUNS + stages.RUNS_FOR_TRIALS * lengthening)
         self.limit = self.budget * self.run_examples
 
         # The whole runs must fit at every batch size that may be advised.
@@ -106,10 +104,9 @@ class SearchPlan:
         whole_run = max(resizer.cost(resizer.own(each)) for each in advisable)
         for_first_trials = count * share * resizer.cost(shortest)
         # This budget would cover whole runs of the recipe's model, and a search that is worth confirming.
-        for_trials = max(3 * for_first_trials, stages.RUNS_FOR_TRIALS * share * self.run_examples)
-        self.budget_to_confirm = (
-            math.ceil(10 * (stages.WHOLE_RUNS * whole_run + for_trials) / self.run_examples) / 10
-        )
+        needed = (stages.WHOLE_RUNS * whole_run + 3 * for_first_trials) / self.run_examples
+        needed = max(needed, stages.WHOLE_RUNS + stages.RUNS_FOR_TRIALS * share)
+        self.budget_to_confirm = math.ceil(10 * needed) / 10
         if for_first_trials > self.limit:
             raise TrainingError(
                 f"A budget of {self.budget:g} runs is less than one trial of {shortest.steps} updates at batch "
@@ -132,25 +129,16 @@ class SearchPlan:
 
     def _trials(self, scale: float) -> tuple[Setting, Setting]:
         """A pilot run and a main trial, at `scale` times their default costs."""
-        pilot_share, main_share = (
-            self._pilot_share or self._default_pilot_share * scale,
-            stages.MAIN_SHARE * scale,
-        )
-        whole = self.resizer.own(self.size)
+        shares = self._pilot_share or self._default_pilot_share * scale, stages.MAIN_SHARE * scale
+        whole, own = self.resizer.own(self.size), self.own_size
         if self.is_size_given:
-            pilot, main = (
-                stages.scaled_down(whole, each, self._smallest) for each in (pilot_share, main_share)
-            )
+            pilot, main = (stages.scaled_down(whole, share, self._smallest) for share in shares)
         else:
-            # The critical batch size is sought between the recipe's batch size and the largest batch size.
-            is_apart = FAR_ENOUGH_APART * self.own_size <= self.size
-            small = self.resizer.own(
-                self.own_size if is_apart else min(self.size, max(2, self.size // _MOST_GROWTH))
-            )
-            pilot, main = (
-                stages.scaled_down(run, each, smallest=run.batch_size)
-                for run, each in ((small, pilot_share), (whole, main_share))
-            )
+            # The critical batch size is sought between a small batch size and the largest batch size.
+            is_apart = FAR_ENOUGH_APART * own <= self.size
+            small = own if is_apart else min(self.size, max(2, self.size // _MOST_GROWTH))
+            pilot = stages.scaled_down(self.resizer.own(small), shares[0], smallest=small)
+            main = stages.scaled_down(whole, shares[1], smallest=self.size)
         on_reference = bool(self.resizer.recipe.reference_model)
         return pilot._replace(on_reference=on_reference), main._replace(on_reference=on_reference)
 

@@ -92,7 +92,7 @@ class Resizer:
 
     def resized(self, setting: Setting) -> Recipe:
         recipe = with_changes(self.recipe, self.changes(setting))
-        narrow = {"model": recipe.reference_table, "reference_model": {}}
+        narrow: dict[str, Any] = {"model": recipe.reference_table, "reference_model": {}}
         return recipe.model_copy(update=narrow) if setting.on_reference else recipe
 
     def squeezing(self, setting: Setting) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
-from dataclasses import replace
 
 import torch
 
@@ -44,11 +43,11 @@ class TrialRunner:
 
     def run(self, setting: Setting, leader: Trial | None) -> Trial[Setting]:
         """Train a setting, unless the folder has its result."""
-        trial, source = self._folder.recorded(setting), " (from the record)"
+        # If the whole runs are of the model itself, even a full-length run of the reference model is only a trial.
+        is_narrow_trial = setting.on_reference and not self._plan.confirms_on_reference
+        is_short = is_narrow_trial or self._resizer.is_short(setting)
+        trial, source = self._folder.recorded(setting, needs_folder=not is_short), " (from the record)"
         if trial is None:
-            is_short = (
-                self._resizer.is_short(setting) or setting.on_reference > self._plan.confirms_on_reference
-            )
             trial, source = self._run_short(setting, leader) if is_short else self._run_whole(setting), ""
             self._folder.add(trial)
         if math.isnan(self._untrained_loss):
@@ -75,14 +74,12 @@ class TrialRunner:
         peak = max((row.get("batch_loss") or -math.inf for row in rows), default=-math.inf)
         if result is None or self._has_collapsed(peak, result["loss"]):
             return trial
-        last_evaluation = next(row for row in reversed(rows) if "loss" in row)
+        names = next(row for row in reversed(rows) if "loss" in row).keys() - {"step", "epoch"}
         scores = {
-            name: result[name] for name in last_evaluation if name not in ("step", "epoch") and name in result
+            name: math.nan if value is None else value for name, value in result.items() if name in names
         }
-        metric = "loss" if result["best"]["metric"].startswith("train_") else result["best"]["metric"]
-        return self._finished(
-            trial, {name: math.nan if each is None else each for name, each in scores.items()}, metric
-        )
+        metric = result["best"]["metric"]
+        return self._finished(trial, scores, "loss" if metric.startswith("train_") else metric)
 
     def _run_short(self, setting: Setting, leader: Trial | None) -> Trial[Setting]:
         """Stop early if the trial diverges or falls far behind the `leader`."""
@@ -119,15 +116,14 @@ class TrialRunner:
         return self._finished(trial, result.scores, result.best_metric)
 
     def _finished(self, trial: Trial[Setting], scores: dict[str, float], metric: str) -> Trial[Setting]:
-        trial = replace(
-            trial, status="finished", scores=scores, metric=metric, untrained_loss=self._untrained_loss
-        )
         recipe = self._resizer.recipe
-        # If the recipe's metric is of the training set, another metric has taken its place.
-        is_own = recipe.best_metric in (None, metric)
-        trial.maximises = (recipe if is_own else recipe.model_copy(update={"best_mode": None})).maximises(
-            metric
-        )
+        if recipe.best_metric not in (
+            None,
+            metric,
+        ):  # Another metric has replaced a metric of the training set.
+            recipe = recipe.model_copy(update={"best_mode": None})
+        trial.status, trial.scores, trial.untrained_loss = "finished", scores, self._untrained_loss
+        trial.metric, trial.maximises = metric, recipe.maximises(metric)
         trial.targets = int(scores["examples"]) * (self._data.sequence_length or 1)
         return trial
 

@@ -56,7 +56,7 @@ def survey(plan: SearchPlan, runner: TrialRunner) -> SurveyResult:
     results = [_tune(plan, search, name) for name in plan.optimizers]
     results.sort(key=lambda each: each.main.best.loss)
     leading = results[0]
-    if not leading.main.best.loss < leading.main.best.untrained_loss:
+    if not (best := leading.main.best).scores or best.loss >= best.untrained_loss:
         raise Diverged(
             "The loss did not fall in any of the short runs. advise starts from a recipe that trains: change "
             "optimizer.lr, or raise --budget."
