@@ -14,7 +14,7 @@ def at_size(runs, size):
 
 def with_momentum(runs, momentum):
     table = runs.recipe.optimizer
-    if table.name in ("sgd", "lars", "rmsprop", "muon"):
+    if table.name in ("sgd", "lars", "larc", "rmsprop", "muon"):
         return f"optimizer.momentum={momentum}"
     return f"optimizer.betas=[{momentum},{table.options.get('betas', (0, 0.999))[1]}]"
 
@@ -33,7 +33,7 @@ def tune_lr(runs, overrides, start=0, factor=2):
     return best, at(best)
 
 
-def best_of_grid(runs, size, warmups=WARMUPS, momenta=MOMENTA):
+def best_of_grid(runs, size, warmups=WARMUPS, momenta=MOMENTA, finalists=3):
     """The overrides that do best on a validation split. Each pair of warm-up and momentum gets its own search."""
     if runs.recipe.optimizer.name == "rmsprop":  # Its own momentum is 0.
         momenta = (*momenta, 0)
@@ -43,4 +43,10 @@ def best_of_grid(runs, size, warmups=WARMUPS, momenta=MOMENTA):
             overrides = *at_size(runs, size), f"schedule.warmup={warmup}", with_momentum(runs, momentum)
             start, best = tune_lr(runs, overrides, start)
             found.append(best)
-    return min(found, key=lambda overrides: runs.badness(*overrides))
+    # A setting at the edge of stability may be the best with one seed, and fail with the next.
+    leaders = sorted(found, key=lambda overrides: runs.badness(*overrides))[:finalists]
+    if finalists == 1:
+        return leaders[0]
+    return min(
+        leaders, key=lambda each: runs.badness(*each) + sum(runs.badness(*each, f"seed={s}") for s in (4, 5))
+    )

@@ -19,7 +19,7 @@ WIDE = [
 def judge(name, out):
     runs = Runs(name, out / f"{name}.jsonl", WIDE)
     size = runs.recipe.batch_size
-    scaled = best_of_grid(runs, size, warmups=("5%", "20%"), momenta=(0.8, 0.6, 0.9))
+    scaled = best_of_grid(runs, size, warmups=("5%", "20%"), momenta=(0.8, 0.6, 0.9), finalists=1)
     # The grid may also leave out the reference model, and give all layers one learning rate.
     _, plain = tune_lr(runs, (*scaled[:-1], "reference_model={}"))
     grid_flags = min(scaled, plain, key=lambda flags: runs.badness(*flags))

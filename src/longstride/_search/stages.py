@@ -10,7 +10,7 @@ the run's updates where it can, and saves examples through a smaller batch.
 import math
 from typing import NamedTuple
 
-from longstride._search.ladder import Search, Setting, Tuned, bottom_of_parabola, rounded
+from longstride._search.ladder import TOO_CLOSE, Search, Setting, Tuned, bottom_of_parabola, rounded
 from longstride._search.trial import Trial
 
 # The default budget is the sum of these. The user's own settings and the advice each get one whole run.
@@ -33,7 +33,7 @@ COARSE, FINE = 3, 2
 _LOWEST_MOMENTUM, _HIGHEST_MOMENTUM, _HIGHEST_FIRST_MOMENTUM = 0.1, 0.98, 0.9
 # Short trials with one seed cannot tell apart learning rates that differ by less than this share.
 _SAME_LR = 0.15
-# A shorter warm-up is the riskier choice, so it must lower the loss by this share.
+# A shorter warm-up must lower the loss by this share. Its gain in a whole run is usually larger than in a trial.
 _GAIN_OF_SHORTER_WARMUP = 0.004
 # On the recipes that we tried, the best learning rate grew about as this power of the batch size. It fell about as
 # the same power of the number of updates.
@@ -148,25 +148,42 @@ def _tune_momentum(search: Search, leader: Tuned, limit: float) -> tuple[Tuned, 
             if not any(trials):
                 break
             tried[rung + direction] = _lowest(*trials)
-            if tried[rung + direction].loss < tried[rung].loss:
+            # Where the momentum hardly matters in a pilot run, chance must not lead far from the first guess.
+            if _beats(tried[rung + direction], tried[rung], margin=TOO_CLOSE if rung else 0):
                 rung += direction
     position = float(rung)
     if {rung - 1, rung + 1} <= tried.keys():
-        position += bottom_of_parabola(*(tried[rung + offset].loss for offset in (-1, 0, 1)))
+        position += bottom_of_parabola(
+            *(max(tried[rung + offset].loss, tried[rung].loss) for offset in (-1, 0, 1))
+        )
     # A pilot run's noise blurs the differences between momenta, so the first guess keeps some weight.
     position -= min(max(position / 2, -0.5), 0.5)
     return Tuned(tried[rung], True, tried[rung].setting.lr), momentum_at(position)
 
 
 def _tune_warmup(search: Search, leader: Tuned, warmups: list[float], limit: float) -> Tuned:
-    """Take the first of the warm-ups that beats the leader's."""
+    """Take the first of the warm-ups that beats the leader's.
+
+    What a longer warm-up gains is that a higher learning rate stays stable. It is therefore tried with a higher
+    learning rate, and it is tried first if instability is what limits the leader's learning rate.
+    """
     best = leader.best
-    for warmup in warmups:
-        trial = search.attempt(best.setting._replace(warmup=warmup), best, limit)
-        margin = _GAIN_OF_SHORTER_WARMUP if warmup < (best.setting.warmup or 0) else 0
-        if trial and trial.loss < best.loss - margin * abs(best.loss):
-            return leader._replace(best=trial)
+    for warmup in sorted(warmups, reverse=leader.is_near_cliff):
+        setting, is_longer = best.setting._replace(warmup=warmup), warmup > (best.setting.warmup or 0)
+        trial = search.attempt(
+            setting.with_lr(setting.lr * math.sqrt(FINE)) if is_longer else setting, best, limit
+        )
+        margin = TOO_CLOSE if is_longer else _GAIN_OF_SHORTER_WARMUP
+        if trial and _beats(trial, best, margin):
+            return leader._replace(
+                best=trial, estimated_lr=trial.setting.lr if is_longer else leader.estimated_lr
+            )
     return leader
+
+
+def _beats(trial: Trial[Setting], leader: Trial[Setting], margin: float) -> bool:
+    """Whether a trial lowers the leader's loss by the share `margin`."""
+    return trial.loss < leader.loss - margin * abs(leader.loss)
 
 
 def _lowest(*trials: Trial[Setting] | None) -> Trial[Setting]:
