@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
-from runs import Runs
+from runs import SEEDS, Runs
 
 from longstride.tune import pictures
 
@@ -28,7 +28,7 @@ def scores_at(name, size, out):
     runs = Runs(name, out / f"{name}.jsonl", ["steps=2M tokens", "compile=true"] if name in LANGUAGE else [])
     advice, own_flags, advised_flags = runs.advise(size)
     advised = runs.on_test_set(*advised_flags)
-    own = runs.on_test_set(*own_flags)
+    own = advised if own_flags == advised_flags else runs.on_test_set(*own_flags, seeds=SEEDS[:2])
     cells = (
         runs.shown(own, own_flags),
         "kept" if advice["outcome"] == "kept" else runs.shown(advised, advised_flags),

@@ -14,12 +14,20 @@ WIDE = [
     *("model.layers=1", "model.width=256", "model.heads=8", "reference_model={width=64,heads=2}"),
     *("steps=500k tokens", "data.eval_tokens=64Ki tokens", "compile=true"),
 ]
+# The bundled AdamW recipe is already tuned at width 64, so its search starts from common settings instead.
+STARTS = {
+    "gpt-tiny-adamw": [
+        "optimizer={name='adamw',lr=0.008,betas=[0.9,0.95],weight_decay=0.01}",
+        "schedule.warmup=10%",
+    ],
+    "gpt-tiny": [],
+}
 
 
 def judge(name, out):
-    runs = Runs(name, out / f"{name}.jsonl", WIDE)
+    runs = Runs(name, out / f"{name}.jsonl", [*STARTS[name], *WIDE])
     size = runs.recipe.batch_size
-    scaled = best_of_grid(runs, size, warmups=("5%", "20%"), momenta=(0.8, 0.6, 0.9), finalists=1)
+    scaled = best_of_grid(runs, size, warmups=("5%", "20%"), momenta=(0.8, 0.6), finalists=1)
     # The grid may also leave out the reference model, and give all layers one learning rate.
     _, plain = tune_lr(runs, (*scaled[:-1], "reference_model={}"))
     grid_flags = min(scaled, plain, key=lambda flags: runs.badness(*flags))
@@ -31,5 +39,5 @@ def judge(name, out):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:] or ("gpt-tiny-adamw", "gpt-tiny"):
+    for name in sys.argv[2:] or STARTS:
         print(f"| {' | '.join(judge(name, Path(sys.argv[1])))} |", flush=True)
