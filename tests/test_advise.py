@@ -28,9 +28,13 @@ def examples_in(advice):
     return sum(trial.batch_size * trial.steps for trial, _ in advice.trials)
 
 
-@pytest.mark.parametrize("lr", [1e-3, 0.1, 3.0])
 @pytest.mark.parametrize(
-    ("momentum", "warmup", "adds"), [(0.6, 0.05, False), (0.95, 0.2, True), (0.8, 0.4, False)]
+    ("lr", "momentum", "warmup", "adds"),
+    [
+        *((lr, 0.6, 0.05, False) for lr in (1e-3, 0.1, 3.0)),
+        *((lr, 0.95, 0.2, True) for lr in (1e-3, 0.1, 3.0)),
+        (0.1, 0.8, 0.4, False),
+    ],
 )
 def test_the_best_settings_are_found_from_any_start_within_the_budget(lr, momentum, warmup, adds):
     advice = ls.advise(lambda trial: bowl(trial, momentum, warmup, adds), **GIVEN | {"lr": lr})

@@ -63,7 +63,7 @@ def advise(
         >>> def run(trial):  # This stands in for training.
         ...     return 1 + math.log(trial.lr / 0.1) ** 2 + abs(trial.momentum - 0.8)
         >>> advice = ls.advise(run, batch_size=1024, examples=102_400, lr=0.01, reference_batch_size=32)
-        >>> advice.outcome, advice.steps, round(advice.lr, 1), advice.momentum
+        >>> advice.outcome, advice.steps, round(advice.lr, 1), round(advice.momentum, 1)
         ('confirmed', 100, 0.1, 0.8)
     """
     if not callable(run):

@@ -9,6 +9,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn import functional
 
 import longstride as ls
+from longstride.integrations.transformers import optimizer_factory
 from longstride.train.model.gpt import gpt
 from tests.own_optimizers import Adan
 
@@ -149,6 +150,11 @@ def test_a_model_of_transformers_has_its_tied_head_its_columns_and_its_own_initi
         found = scales(kind, gpt2(32), gpt2(8))
         layers = "wte", "wpe", "h.0.mlp.c_fc", "h.0.mlp.c_proj"
         assert [found[f"transformer.{layer}.weight"][0] for layer in layers] == [1 / 4, 1, 1 / 4, 1]
+
+
+def test_the_factory_for_trainer_passes_the_reference_model_on():
+    optimizer = optimizer_factory(ls.AdamW, reference_model=net(4))()(net(8), lr=0.1, weight_decay=0.1)
+    assert [group["weight_decay"] for group in optimizer.param_groups[:2]] == [0.1, 0.2]
 
 
 def test_wrappers_and_layer_decay_change_nothing_in_the_factors():

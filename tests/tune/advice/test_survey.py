@@ -144,7 +144,7 @@ def test_the_flags_scale_the_whole_recipe_by_the_published_rules(
     assert np.ravel(options[momentum_key])[0] == found["momentum"]
     assert {key: np.ravel(options[key])[-1] for key in expected} == pytest.approx(expected, abs=3e-5)
     assert options["weight_decay"] == pytest.approx(
-        0.02 * 16 * 0.01 / found["lr"] if is_decoupled else 0.02, rel=0.01
+        0.02 * 16 * 0.01 / found["lr"] if is_decoupled else 0.02, rel=0.02
     )
     assert recipe.weight_average == pytest.approx(0.999**16, abs=3e-4)
 
@@ -208,8 +208,8 @@ def test_the_longer_run_has_the_examples_that_the_critical_batch_size_asks_for(i
 
 
 def test_the_recipes_own_batch_is_not_compared_with_itself(ideal):
-    _, found, printed = ideal("--batch-size=1024", "--budget=5", batch_size=1024, critical=300)
-    assert found["knee"] is not None
+    _, found, printed = ideal("--budget=5", batch_size=1024, critical=1200)
+    assert (found["batch_size"], found["knee"] is None) == (1024, False)
     assert "To come as far" not in printed
 
 

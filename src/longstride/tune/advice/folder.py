@@ -2,10 +2,10 @@
 
 import hashlib
 import json
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from longstride import __version__
 from longstride._search.ladder import Setting
 from longstride._search.record import Record
 from longstride._search.trial import Trial
@@ -54,7 +54,7 @@ class AdviceFolder:
     def _open_record(self) -> Record:
         path, inputs = self._path / RECORD_FILE, self._inputs.of(self._recipe)
         imports = inputs.pop("imports")
-        digest = _digest([inputs, self._recipe.model_dump(), self._cluster.world_size, __version__])
+        digest = _digest([inputs, self._recipe.model_dump(), self._cluster.world_size, version("longstride")])
         if not path.exists():
             return Record({"digest": digest, "imports": imports, "origin": digest})
         try:
