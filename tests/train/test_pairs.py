@@ -160,7 +160,11 @@ def fault_of(case, root, name):
     error = ((trained(one) - trained(two)).norm() / (trained(one) - start).norm()).item()
     is_float32 = {case[key] for key in ("state", "weights", "precision", "reduce_dtype")} == {"float32"}
     # An outside optimizer computes in its weights' 16 bits, where torch rounds the tail of a shard differently.
-    return None if error < (1e-4 if is_float32 else 0.03) else f"two ranks are {error:.2g} from one process"
+    limit = 1e-4 if is_float32 else 0.03
+    if case["optimizer"] == "lion" and case["reduce_dtype"] == "bfloat16":
+        # Where two ranks' rounded gradients nearly cancel, a sign flips, and Lion has no eps to soften that.
+        limit = 0.1
+    return None if error < limit else f"two ranks are {error:.2g} from one process"
 
 
 @pytest.mark.parametrize("launch", range(LAUNCHES))

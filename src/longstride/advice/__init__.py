@@ -12,6 +12,7 @@ import torch
 
 from longstride._search import stages
 from longstride._search.ladder import Search, Setting, winner
+from longstride._search.trial import Trial as Result
 from longstride.advice.runner import BatchTooLarge, Runner
 from longstride.advice.values import Advice, Arguments, Trial
 
@@ -84,7 +85,8 @@ def advise(
     obstacle = "" if held_back + shortest <= limit else f"a budget of {budget:g} runs is too small"
     trial_limit = limit if obstacle else limit - held_back
 
-    proposed, runs = None, []
+    proposed: Setting | None = None
+    runs: list[Result[Setting]] = []
     # If a trial's batch size runs out of memory, the search starts again below it, and reuses the trials that it can.
     while proposed is None or not (runs or obstacle):
         try:
