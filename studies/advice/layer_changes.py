@@ -17,9 +17,7 @@ OPTIMIZERS = {
     "adamw": (ls.AdamW, {"lr": 0.003}),
     "muon": (ls.Muon, {"lr": 0.01}),
     "lamb": (ls.LAMB, {"lr": 0.01}),
-    "lion": (ls.Lion, {"lr": 0.001}),
     "sgd": (ls.SGD, {"lr": 0.05, "momentum": 0.9}),
-    "lars": (ls.LARS, {"lr": 3.0, "momentum": 0.9, "weight_decay": 1e-4}),
 }
 
 
@@ -65,5 +63,4 @@ if __name__ == "__main__":
             wide = changes(name, 1024, reference, batches)
             ratios = {layer: wide[layer] / narrow[layer] for layer in narrow}
             cells.append(f"{min(ratios.values()):.2f} to {max(ratios.values()):.3g}")
-            print(name, {layer: round(ratio, 2) for layer, ratio in ratios.items()}, file=sys.stderr)
         print(f"| {OPTIMIZERS[name][0].__name__} | {' | '.join(cells)} |", flush=True)

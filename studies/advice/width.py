@@ -31,13 +31,16 @@ def judge(name, out):
     # The grid may also leave out the reference model, and give all layers one learning rate.
     _, plain = tune_lr(runs, (*scaled[:-1], "reference_model={}"))
     grid_flags = min(scaled, plain, key=lambda flags: runs.badness(*flags))
-    advice, _, advised_flags = runs.advise(size)
-    advised, best = (runs.on_test_set(*flags) for flags in (advised_flags, grid_flags))
+    best = runs.on_test_set(*grid_flags)
     grid = runs.shown(best, grid_flags) + (", without the reference model" if grid_flags is plain else "")
-    behind = fmean(advised) / fmean(best) - 1
-    return f"`{name}`", runs.shown(advised, advised_flags), grid, f"{behind:.1%}", f"{advice['cost']:.2f}"
+    for budget in (0.95, None):
+        advice, _, advised_flags = runs.advise(size, budget=budget)
+        advised = runs.on_test_set(*advised_flags)
+        behind = fmean(advised) / fmean(best) - 1
+        yield f"`{name}`", f"{advice['cost']:.2f}", runs.shown(advised, advised_flags), grid, f"{behind:.1%}"
 
 
 if __name__ == "__main__":
     for name in sys.argv[2:] or STARTS:
-        print(f"| {' | '.join(judge(name, Path(sys.argv[1])))} |", flush=True)
+        for row in judge(name, Path(sys.argv[1])):
+            print(f"| {' | '.join(row)} |", flush=True)
