@@ -3,7 +3,6 @@
 import json
 import math
 import shlex
-import time
 from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import fmean
@@ -39,9 +38,7 @@ class Runs:
         key = " ".join([*self.given[len(QUIET) :], *overrides])
         kept = dict(map(json.loads, self._file.read_text().splitlines()))
         if key not in kept:
-            started = time.perf_counter()
             kept[key] = _scores(load_recipe(self.source, [*self.given, *overrides]))
-            kept[key]["seconds"] = round(time.perf_counter() - started, 2)
             with self._file.open("a") as file:
                 print(json.dumps([key, kept[key]]), file=file)
         return kept[key]

@@ -1,7 +1,7 @@
 """Which trials tune an optimizer for a run, and how their result is carried over to that run.
 
-A trial is the run in small. The best momentum and warm-up depend most on the number of updates, so a trial keeps
-the run's updates where it can, and saves examples through a smaller batch.
+A trial is a smaller version of the run. The best momentum and warm-up depend most on the number of updates, so a
+trial keeps the run's updates where it can, and saves examples through a smaller batch.
 
 1. Pilot runs, of a sixteenth of the run, find the momentum and the rough learning rate.
 2. The main trials, of a quarter of the run, find the learning rate and the warm-up.
@@ -79,7 +79,7 @@ def carried(lr: float, source: Setting, target: Setting) -> float:
 
 
 def first_momentum(steps: int) -> float:
-    """The best momentum averaged over about half the root of the run's updates, and rarely over more than ten."""
+    """In our runs of S updates, the best momentum was near 1 - 2/√S, and rarely above 0.9."""
     return round(min(max(1 - 2 / math.sqrt(steps), 0.5), _HIGHEST_FIRST_MOMENTUM), 2)
 
 
@@ -164,7 +164,7 @@ def _tune_momentum(search: Search, leader: Tuned, limit: float) -> tuple[Tuned, 
 def _tune_warmup(search: Search, leader: Tuned, warmups: list[float], limit: float) -> Tuned:
     """Take the first of the warm-ups that beats the leader's.
 
-    What a longer warm-up gains is that a higher learning rate stays stable. It is therefore tried with a higher
+    A longer warm-up keeps a higher learning rate stable. The longer warm-up is therefore tried with a higher
     learning rate, and it is tried first if instability is what limits the leader's learning rate.
     """
     best = leader.best

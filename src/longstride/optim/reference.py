@@ -71,7 +71,7 @@ def _reference_shapes(model: nn.Module, reference: nn.Module) -> dict[nn.Paramet
 
 
 def _layouts(model: nn.Module) -> dict[nn.Parameter, Group]:
-    """Unlike Muon, this also takes depthwise filters and layers with a single output for matrices."""
+    """Muon's matrices, and also depthwise filters and layers with a single output, which Muon leaves out."""
     plain: dict[nn.Parameter, Group] = {
         param: {TRANSPOSED: isinstance(module, TRANSPOSED_CONVOLUTIONS) and module.groups == 1}
         for module in model.modules()
