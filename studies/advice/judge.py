@@ -12,7 +12,10 @@ from statistics import fmean
 
 import tomli_w
 from grid import best_of_grid, tune_lr
-from runs import Runs
+from runs import SEEDS, Runs
+
+TOLERANCE = 0.005
+MORE_SEEDS = (*SEEDS, *range(6, 23))  # The grid has seeds 4 and 5.
 
 
 def runs_of(name, case, out):
@@ -29,6 +32,9 @@ def judge(name, case, out):
     advice, own_flags, advised_flags = runs.advise(case["to"], *given)
     grid_flags = best_of_grid(runs, case["to"])
     own, advised, best = (runs.on_test_set(*flags) for flags in (own_flags, advised_flags, grid_flags))
+    if runs.metric == "accuracy" and max(max(each) - min(each) for each in (advised, best)) > 2 * TOLERANCE:
+        # Three seeds that differ so much cannot show a gap of the tolerance's size.
+        advised, best = (runs.on_test_set(*flags, seeds=MORE_SEEDS) for flags in (advised_flags, grid_flags))
     gap = fmean(best) - fmean(advised)
     behind = f"{100 * gap:.2f} points" if runs.metric == "accuracy" else f"{-gap / fmean(best):.1%}"
     cells = runs.shown(own), runs.shown(advised, advised_flags), runs.shown(best, grid_flags)

@@ -27,6 +27,9 @@ from longstride._structure.towers import towers_of
 IS_OUTPUT = "_longstride_is_output"
 """The attribute that marks an observed layer. It overrides what is inferred here."""
 
+SHRUNK_BY = "_longstride_shrunk_by"
+"""The attribute of an output layer that holds the factor by which the trainer has shrunk its initial weights."""
+
 _HEAD_WORDS = {"head", "heads", "classifier", "classifiers", "score", "logits", "unembed"}
 _COLLECTIONS = (nn.ModuleList, nn.ModuleDict)
 _PEFTS_COPIES = re.compile(r"\b(original_module|modules_to_save\.[^.]+)\.")

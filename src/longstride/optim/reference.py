@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from longstride._structure.groups import Group, split
+from longstride._structure.heads import SHRUNK_BY
 from longstride._structure.layers import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, owned_by
 from longstride._structure.stages import is_only_stages
 from longstride.integrations.deepspeed import shape_of, whole_shapes
@@ -30,20 +31,24 @@ def with_widenings(groups: list[Group], model: nn.Module, reference: nn.Module |
     with whole_shapes(model.parameters()):
         layouts = _layouts(model)
     declared, of_reference = map(_declared_std, (model, reference))
+    head = next((module for module in model.modules() if hasattr(module, SHRUNK_BY)), nn.Identity())
+    shrunk_by, in_head = getattr(head, SHRUNK_BY, 1.0), set(head.parameters())
     marks: dict[nn.Parameter, Group] = {}
     for param, reference_shape in reference_shapes.items():
-        if shape_of(param) != reference_shape:
-            layout = layouts.get(param)
-            (outputs, inputs), (old_outputs, old_inputs) = (
-                _fans(shape, layout) for shape in (shape_of(param), reference_shape)
-            )
-            growth = outputs / old_outputs, inputs / old_inputs
-            std = (
-                declared / of_reference if declared and of_reference and param.ndim > 1 else growth[1] ** -0.5
-            )
-            # Matrices that keep their proportions can share a group, whatever those proportions are.
-            aspect = 1.0 if growth[0] == growth[1] or layout is None else old_outputs / old_inputs
-            marks[param] = {widening.KEY: Widening(*growth, std, aspect)}
+        if shape_of(param) == reference_shape and (shrunk_by == 1 or param in in_head):
+            continue
+        layout = layouts.get(param)
+        (outputs, inputs), (old_outputs, old_inputs) = (
+            _fans(shape, layout) for shape in (shape_of(param), reference_shape)
+        )
+        growth = outputs / old_outputs, inputs / old_inputs
+        std = declared / of_reference if declared and of_reference and param.ndim > 1 else growth[1] ** -0.5
+        # A head's initial weights shrink as the root of its inputs, and so do the gradients of the layers before it.
+        grad = growth[0] ** -0.5
+        std, grad = (std * shrunk_by, grad) if param in in_head else (std, grad * shrunk_by)
+        # Matrices that keep their proportions can share a group, whatever those proportions are.
+        aspect = 1.0 if growth[0] == growth[1] or layout is None else old_outputs / old_inputs
+        marks[param] = {widening.KEY: Widening(*growth, std, grad, aspect)}
     return [widening.with_placeholder(group) for group in split(groups, marks)]
 
 

@@ -33,13 +33,15 @@ class Widening(NamedTuple):
     """How a layer compares with the same layer in the reference model.
 
     Attributes:
-        outputs, inputs, std: The ratios of the outputs, of the inputs and of the initial weights' size.
+        outputs, inputs: The ratios of the outputs and of the inputs.
+        std, grad: The ratios of the initial weights' size and of the first gradients' size.
         aspect: The reference layer's outputs, divided by its inputs.
     """
 
     outputs: float
     inputs: float
     std: float
+    grad: float
     aspect: float
 
 
@@ -73,7 +75,7 @@ def apply(rule: Rule, group: Group) -> None:
     options = rule.checked(group)
     if (stage := rule.formula(options).matrices) is not None:
         # An orthogonal update has full rank, so the aim is a spectral norm that grows as √(outputs / inputs).
-        outputs, inputs, _, aspect = widening
+        outputs, inputs, *_, aspect = widening
         growth = stage.spectral_norm(aspect * outputs, inputs) / stage.spectral_norm(aspect, 1)
         lr_factor = math.sqrt(outputs / inputs) / growth
         decay_factor = 1 / lr_factor
@@ -97,8 +99,7 @@ def _factors(rule: Rule, options: Options, widening: Widening) -> tuple[float, f
         raise ValueError(
             f"reference_model has no rule for {rule.name}, whose update is not proportional to its learning rate."
         )
-    # A head's initial weights shrink as the root of its inputs, and so do the gradients of the layers before it.
-    ratios = widening.outputs**-0.5, widening.std, widening.outputs * widening.inputs
+    ratios = widening.grad, widening.std, widening.outputs * widening.inputs
     lr_factor = 1 / widening.inputs / math.prod(map(pow, ratios, _powers(moves)[1:]))
     if not all(0 < decay < math.inf for decay in decays):
         return lr_factor, 1.0

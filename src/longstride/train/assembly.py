@@ -20,7 +20,7 @@ from longstride.train.distributed.strategies import Strategy
 from longstride.train.distributed.strategies.call_order import declares_layer_drop
 from longstride.train.distributed.tensors import broadcast_in_place
 from longstride.train.model.activation_checkpointing import checkpoint_activations
-from longstride.train.model.build import build_model
+from longstride.train.model.build import build_model, shrink_head
 from longstride.train.model.language import check_suits_text
 from longstride.train.model.pretrained import classes_of
 from longstride.train.model.weights import load_weights, match_pretrained_head
@@ -58,6 +58,7 @@ def assemble(
     *,
     is_new: bool,
     scratch: Path | None,
+    reference_model: nn.Module | None,
 ) -> Assembled:
     """Every rank calls this. `is_new` is False if a checkpoint will replace the weights."""
     cluster = strategy.cluster
@@ -65,6 +66,7 @@ def assemble(
     def build(on_meta: bool) -> nn.Module:
         cluster.seed(recipe.seed)
         keep_marks(model := build_model(recipe.model, data, sample.inputs, on_meta=on_meta))
+        shrink_head(recipe.model, model, reference_model)
         return model
 
     def run_dry(task: Task, device: torch.device) -> Findings:

@@ -118,7 +118,15 @@ def build_run(
     is_new = saved_recipe is None
     is_split = splitter.divides(max(recipe.batch_sizes))
     task, average, mixer, notes = assemble(
-        recipe, strategy, data, sample, splitter, precision, is_new=is_new, scratch=scratch
+        recipe,
+        strategy,
+        data,
+        sample,
+        splitter,
+        precision,
+        is_new=is_new,
+        scratch=scratch,
+        reference_model=reference_model,
     )
     joins = is_split and task.objective.is_coupled
     scaler = torch.amp.GradScaler(cluster.device.type, enabled=precision == "float16")

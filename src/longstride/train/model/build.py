@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from longstride._messages import unknown
-from longstride._structure.heads import head_of, output_layers
+from longstride._structure.heads import SHRUNK_BY, head_of, output_layers
 from longstride.train.data import Data
 from longstride.train.model import special_tokens
 from longstride.train.model.classifiers import lenet, mlp, resnet9
@@ -59,6 +59,24 @@ def build_reference_model(recipe: Recipe, data: Data, inputs: Any) -> nn.Module 
         return build_model(table, data, inputs)
     except TrainingError as error:
         raise TrainingError(f"Cannot build the model with the options in reference_model. {error}") from None
+
+
+def shrink_head(table: Table, model: nn.Module, reference: nn.Module | None) -> None:
+    """Make a built-in model's head start in inverse proportion to its width, as μP does.
+
+    With torch's larger initial weights, an equal change of the features would move a wide model's logits further. Any
+    other model is left as it is, because its head may be trained, or may be small already.
+    """
+    if reference is None or table.name not in BUILT_IN:
+        return
+    head, narrow = (
+        [layer for layer in each.modules() if isinstance(layer, nn.Linear)][-1:]
+        for each in (model, reference)
+    )
+    for layer, other in zip(head, narrow, strict=False):
+        factor = (other.in_features / layer.in_features) ** 0.5
+        layer.weight.detach().mul_(factor)
+        setattr(layer, SHRUNK_BY, factor)
 
 
 def _torchvision(name: str, options: dict[str, Any], data: Data) -> nn.Module:
