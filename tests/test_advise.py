@@ -46,6 +46,14 @@ def test_the_best_settings_are_found_from_any_start_within_the_budget(lr, moment
     assert [trial.name for trial, _ in advice.trials if trial.is_full_length][1:] == [advice.name]
 
 
+def test_a_larger_budget_finds_a_momentum_that_small_batches_hide():
+    def run(trial):
+        return bowl(trial, momentum=0.6 if trial.batch_size >= 256 else 0.8)
+
+    momenta = [ls.advise(run, **GIVEN, budget=budget).momentum for budget in (4, 8)]
+    assert momenta == pytest.approx([0.8, 0.6], abs=0.02)
+
+
 def test_a_real_loop_trains_better_and_the_advice_repeats_its_confirming_run():
     inputs = torch.randn(2048, 8, generator=torch.Generator().manual_seed(0)) * torch.logspace(-1, 0, 8)
 

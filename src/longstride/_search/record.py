@@ -29,7 +29,7 @@ class Record:
         try:
             saved = json.loads(path.read_bytes())
             if saved["format_version"] != _FORMAT_VERSION:
-                raise ValueError(f"its format is version {saved['format_version']}")
+                raise ValueError(f"its format is version {saved['format_version']!r}")
             trials = [_trial(**values) for values in saved["trials"]]
             return cls(dict(saved["inputs"]), {trial.setting: trial for trial in trials})
         except (ValueError, TypeError, KeyError) as error:

@@ -4,7 +4,8 @@ A trial is a smaller version of the run. The best momentum and warm-up depend mo
 trial keeps the run's updates where it can, and saves examples through a smaller batch.
 
 1. Pilot runs, of a sixteenth of the run, find the momentum and the rough learning rate.
-2. The main trials, of a quarter of the run, find the learning rate and the warm-up.
+2. The main trials, of a quarter of the run, find the learning rate and the warm-up. If a larger budget leaves
+   room, they also tune the momentum again.
 """
 
 import math
@@ -16,7 +17,7 @@ from longstride._search.trial import Trial
 # The default budget is the sum of these. The user's own settings and the advice each get one whole run.
 WHOLE_RUNS, RUNS_FOR_TRIALS = 2, 2
 DEFAULT_BUDGET = WHOLE_RUNS + RUNS_FOR_TRIALS
-# These are shares of a run, if the trials have their default budget. They grow and shrink with that budget.
+# These are shares of a run, if the trials have their default budget. See `trial_scale` for other budgets.
 PILOT_SHARE, MAIN_SHARE = 1 / 16, 1 / 4
 FEWEST_UPDATES = 10
 SHORT_WARMUP, FIRST_WARMUP, LONG_WARMUP = 0.05, 0.2, 0.4
@@ -25,6 +26,8 @@ SHORT_WARMUP, FIRST_WARMUP, LONG_WARMUP = 0.05, 0.2, 0.4
 _BUDGET_FOR_SECOND_ATTEMPT = 6
 # The pilot runs leave the cost of so many main trials unspent.
 _MAIN_TRIALS = 4
+# The momentum is tuned again if so many main trials still fit. The last of them is left for the warm-up.
+_TRIALS_FOR_MOMENTUM = 4
 # A trial keeps at least so many of the run's updates.
 _UPDATES_KEPT = 300
 # The factors between the learning rates that are tried.
@@ -56,6 +59,11 @@ class Found(NamedTuple):
 def runs_held_back(budget: float) -> int:
     """How many whole runs of the budget the trials must leave."""
     return WHOLE_RUNS + (budget >= _BUDGET_FOR_SECOND_ATTEMPT)
+
+
+def trial_scale(budget_scale: float) -> float:
+    """By what factor the trials grow if their budget grows by `budget_scale`. A larger budget also buys more trials."""
+    return min(budget_scale, math.sqrt(budget_scale))
 
 
 def scaled_down(whole: Setting, share: float, smallest: int, unit: int = 1) -> Setting:
@@ -104,6 +112,10 @@ def tune(search: Search, start: Setting, main: Setting, warmups: list[float], li
     tuned = search.tune_lr(first, FINE, limit)
     assert tuned is not None
     if tuned.is_inside:
+        if start.momentum is not None and limit - search.spent >= _TRIALS_FOR_MOMENTUM * search.cost(main):
+            # The noise of a pilot run's small batch can hide what a lower momentum gains.
+            retuned, _ = _tune_momentum(search, tuned, limit - search.cost(main), TOO_CLOSE)
+            tuned = retuned._replace(is_near_cliff=tuned.is_near_cliff)
         tuned = _tune_warmup(search, tuned, warmups, limit)
     diverged = [trial.setting for trial in search.trials if trial.status == "diverged"]
     return Found(
@@ -126,8 +138,13 @@ def proposal(found: Found, whole: Setting) -> Setting:
     )
 
 
-def _tune_momentum(search: Search, leader: Tuned, limit: float) -> tuple[Tuned, float]:
-    """Move along the ladder of momenta while the loss falls. Return the best pilot run, and the momentum to use."""
+def _tune_momentum(
+    search: Search, leader: Tuned, limit: float, first_margin: float = 0
+) -> tuple[Tuned, float]:
+    """Move along the ladder of momenta while the loss falls. Return the best trial, and a smoothed best momentum.
+
+    The first move must lower the loss by the share `first_margin`.
+    """
     start, best = leader.best.setting, leader.best
     # The coarse ladder may have missed the best learning rate, which would favour every other momentum.
     if abs(math.log(leader.estimated_lr / start.lr)) > _SAME_LR:
@@ -149,7 +166,7 @@ def _tune_momentum(search: Search, leader: Tuned, limit: float) -> tuple[Tuned, 
                 break
             tried[rung + direction] = _lowest(*trials)
             # Where the momentum hardly matters in a pilot run, chance must not lead far from the first guess.
-            if _beats(tried[rung + direction], tried[rung], margin=TOO_CLOSE if rung else 0):
+            if _beats(tried[rung + direction], tried[rung], margin=TOO_CLOSE if rung else first_margin):
                 rung += direction
     position = float(rung)
     if {rung - 1, rung + 1} <= tried.keys():

@@ -123,7 +123,7 @@ def advise(
 
 def _propose(search: Search, own: Setting, given: Arguments, limit: float, largest: int) -> Setting:
     """Run the trials, at batch sizes up to `largest`."""
-    scale = limit / given.examples / stages.RUNS_FOR_TRIALS
+    scale = stages.trial_scale(limit / given.examples / stages.RUNS_FOR_TRIALS)
     pilot, main = (
         _scaled_down(own, share * scale, given, largest) for share in (stages.PILOT_SHARE, stages.MAIN_SHARE)
     )

@@ -1,7 +1,6 @@
 """Compares a model with its reference model, and marks each group with how much wider its layers are."""
 
 import math
-import re
 from collections.abc import Sequence
 
 from torch import nn
@@ -14,11 +13,9 @@ from longstride._structure.stages import is_only_stages
 from longstride.integrations.deepspeed import shape_of, whole_shapes
 from longstride.optim import widening
 from longstride.optim.layouts import matrix_layouts
+from longstride.optim.loading.migrations import without_wrappers
 from longstride.optim.muon.stage import TRANSPOSED
 from longstride.optim.widening import Widening
-
-# What DDP, DeepSpeed, torch.compile and activation checkpointing add to a parameter's name.
-_WRAPPERS = re.compile(r"\b(module|_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 def with_widenings(groups: list[Group], model: nn.Module, reference: nn.Module | None) -> list[Group]:
@@ -54,7 +51,7 @@ def with_widenings(groups: list[Group], model: nn.Module, reference: nn.Module |
 
 def _reference_shapes(model: nn.Module, reference: nn.Module) -> dict[nn.Parameter, Sequence[int]]:
     own, theirs = (
-        {_WRAPPERS.sub("", name): param for name, param in each.named_parameters(remove_duplicate=False)}
+        {without_wrappers(name): param for name, param in each.named_parameters(remove_duplicate=False)}
         for each in (model, reference)
     )
     unmatched = own.keys() - theirs.keys() if is_only_stages(model) else own.keys() ^ theirs.keys()

@@ -120,12 +120,15 @@ class SearchPlan:
         held_back = stages.runs_held_back(self.budget / price) * whole_run * price
         self.confirms = held_back + for_first_trials <= self.limit
         self.search_limit = self.limit - held_back if self.confirms else self.limit
+        runs = self.search_limit / (share * self.run_examples * count * lengthening)
+        self.pilot_run, self.main_trial = self._trials(
+            lengthening * stages.trial_scale(runs / stages.RUNS_FOR_TRIALS)
+        )
+
         compares = not self.is_size_given or self.budget / share >= _BUDGET_TO_COMPARE
         self.for_the_comparison = compares * _FOR_THE_COMPARISON * self.search_limit
         # No trial is smaller than the shortest, so the search for each optimizer has room for one trial.
         self.for_the_comparison = min(self.for_the_comparison, self.search_limit - for_first_trials)
-        runs = self.search_limit / (share * self.run_examples)
-        self.pilot_run, self.main_trial = self._trials(runs / count / stages.RUNS_FOR_TRIALS)
 
     def _trials(self, scale: float) -> tuple[Setting, Setting]:
         """A pilot run and a main trial, at `scale` times their default costs."""
@@ -133,6 +136,9 @@ class SearchPlan:
         whole, own = self.resizer.own(self.size), self.own_size
         if self.is_size_given:
             pilot, main = (stages.scaled_down(whole, share, self._smallest) for share in shares)
+            # Rounding must not bring the two batch sizes too close to compare.
+            if self._smallest <= (apart := main.batch_size // FAR_ENOUGH_APART) == pilot.batch_size - 1:
+                pilot = pilot._replace(batch_size=apart)
         else:
             # The critical batch size is sought between a small batch size and the largest batch size.
             is_apart = FAR_ENOUGH_APART * own <= self.size
