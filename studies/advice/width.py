@@ -18,6 +18,7 @@ WIDE = [
 STARTS = {
     "gpt-tiny-adamw": [
         "optimizer={name='adamw',lr=0.008,betas=[0.9,0.95],weight_decay=0.01}",
+        "optimizer.lr_scales={embedding=20}",
         "schedule.warmup=10%",
     ],
     "gpt-tiny": [],
