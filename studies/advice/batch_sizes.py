@@ -1,6 +1,6 @@
 """Tune the bundled recipes at three batch sizes with `advise`, for the tables and charts of `docs/results.md`.
 
-    python studies/advice/batch_sizes.py runs/batch-sizes [RECIPE[:SIZE] ...] [KEY=VALUE ...]
+    python studies/advice/batch_sizes.py runs/batch-sizes [RECIPE[:SIZE] ...]
 
 Finished runs are kept in the folder. A chart is drawn only if no recipe is named.
 """
@@ -23,10 +23,9 @@ SIZES = {
 SEQUENCE_LENGTH = 128
 
 
-def scores_at(name, size, out, given=()):
+def scores_at(name, size, out):
     """Print a row, and return the test scores of the advised settings."""
-    shortened = ["steps=2M tokens", "compile=true"] if name in LANGUAGE else []
-    runs = Runs(name, out / f"{name}{'-changed' * bool(given)}.jsonl", [*shortened, *given])
+    runs = Runs(name, out / f"{name}.jsonl", ["steps=2M tokens", "compile=true"] if name in LANGUAGE else [])
     advice, own_flags, advised_flags = runs.advise(size)
     advised = runs.on_test_set(*advised_flags)
     own = advised if own_flags == advised_flags else runs.on_test_set(*own_flags, seeds=SEEDS[:2])
@@ -58,10 +57,9 @@ def draw(labels, out, path, x_factor, y_factor, **titles):
 
 if __name__ == "__main__":
     out, docs = Path(sys.argv[1]), Path(__file__).parents[2] / "docs"
-    given = [word for word in sys.argv[2:] if "=" in word]
-    for name, _, size in (word.partition(":") for word in sys.argv[2:] or ["digits"] if word not in given):
+    for name, _, size in (word.partition(":") for word in sys.argv[2:] or ["digits"]):
         for each in [int(size)] if size else SIZES[name]:
-            scores_at(name, each, out, given)
+            scores_at(name, each, out)
     if not sys.argv[2:]:
         draw(
             FASHION,
