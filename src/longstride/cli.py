@@ -72,6 +72,28 @@ def train(
     main.train(loaded, out, name=Path(recipe).stem, nproc=nproc, show_progress=progress, origin=origin)
 
 
+@app.command("eval")
+def evaluate(
+    recipe: RecipeArgument,
+    weights: Annotated[
+        Path,
+        Option(
+            metavar="FILE", parser=_in_home, help="Weights, a checkpoint, or a folder of a run or a model."
+        ),
+    ],
+    data: DataOption = None,
+    nproc: Annotated[int, Option(metavar="N", min=1, help="Processes to start on this node.")] = 1,
+    overrides: SetOption = None,
+    json_file: Annotated[
+        Path | None, Option("--json", metavar="FILE", parser=_in_home, help="Also write the scores.")
+    ] = None,
+) -> None:
+    """Score weights on a recipe's test set, and train nothing."""
+    from longstride.train import main
+
+    main.score(Flags(overrides or [], data).load(recipe), weights, nproc=nproc, json_file=json_file)
+
+
 @app.command()
 def recipes(
     name: Annotated[str | None, Argument(metavar="[NAME]", help="The recipe to print.")] = None,
@@ -193,7 +215,7 @@ def run(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A console in a legacy encoding must not end a run.
     # While training, a ValueError comes from a user's code or from a bug, and needs its traceback.
-    trains = not {"train", "sweep", "advise", "profile"}.isdisjoint(arguments[:1])
+    trains = not {"train", "eval", "sweep", "advise", "profile"}.isdisjoint(arguments[:1])
     expected = (TrainingError, OSError) if trains else (TrainingError, OSError, ValueError)
     try:
         with warnings.catch_warnings():

@@ -46,7 +46,7 @@ def _scrambling_broadcast(target, source, cluster):
 def copy_as_if_stopped(run, copy, step):
     """Copy a finished run's folder, and leave in it only the checkpoint of update `step`."""
     shutil.copytree(run, copy)
-    for path in copy.glob("checkpoints/*.pt"):
+    for path in copy.glob("checkpoints/[bs]*.pt"):
         if path.name != f"step-{step:08d}.pt":
             path.unlink()
     return copy

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from longstride.train.data.order import epoch_order
-from tests.train import helpers, varying
+from tests.train import files, helpers, varying
 
 pytestmark = pytest.mark.slow
 
@@ -58,6 +58,8 @@ FEATURES = {
     "average_over": ["auto", "examples"],
     "reference_model": [False, True],
     "refilled": [False, True],
+    # The model for tokens also has frozen weights, which go into a file of their own.
+    "data": ["points", "sources", "sources with mask_documents", "unequal lengths"],
 }
 STEPS, BREAK, LAUNCHES = 5, 3, 4
 BAD = int(epoch_order(0, 0, 49)[17])  # An example of the second update.
@@ -69,6 +71,9 @@ BAD_IF_REFILLED = int(np.sort(np.random.RandomState(0).permutation(49)[HELD_OUT:
 def exists(case):
     """Only FSDP2 has shards, and only our own optimizers have a `state_dtype` and a rule for width."""
     needs_shards = case["checkpoint"] == "sharded" or case["shard_size"] is not None
+    # Only the points have an example that is not finite, and outputs that a contrastive loss can compare.
+    if case["data"] != "points" and (case["bad batch"] or case["coupled"]):
+        return False
     return not (needs_shards and case["strategy"] == "ddp") and (
         case["optimizer"] != OUTSIDE or (case["state"] == "float32" and not case["reference_model"])
     )
@@ -94,7 +99,22 @@ def covering_cases():
     return chosen
 
 
-def recipe_of(case):
+def data_of(case, folder):
+    if case["data"] == "points":
+        broken = {"broken": [BAD_IF_REFILLED if case["refilled"] else BAD]} if case["bad batch"] else {}
+        return {"name": f"{helpers.OWN}:noisy_points", "train": 49} | broken
+    if case["data"] == "unequal lengths":
+        return {"name": f"{varying.__name__}:unequal_tokens"}
+    sources = {}
+    for name, sequences in (("large", 40), ("small", 9)):
+        for file, count in (("train.bin", sequences), ("val.bin", 3)):
+            files.llmc(folder / name, np.random.RandomState(count).randint(3, size=4 * count + 1), file)
+        sources[name] = {"path": str(folder / name)}
+    masks = {"mask_documents": True, "end_token": 0} if "mask" in case["data"] else {}
+    return {"name": "tokens", "sources": sources, "vocab_size": 3, "sequence_length": 4} | masks
+
+
+def recipe_of(case, folder):
     state = {} if case["optimizer"] == OUTSIDE else {"state_dtype": case["state"]}
     if case["optimizer"].startswith("muon") and case["reduce_dtype"] == "bfloat16":
         # So few examples give a gradient of low rank, and each step triples its rounding.
@@ -113,11 +133,14 @@ def recipe_of(case):
         "log_every": 1,
         "eval_every": "none",
         "checkpoint_every": BREAK,
-        "data": {"name": f"{helpers.OWN}:noisy_points", "train": 49}
-        | ({"validation": HELD_OUT, "refill_held_out": True} if case["refilled"] else {})
-        | ({"broken": [BAD_IF_REFILLED if case["refilled"] else BAD]} if case["bad batch"] else {}),
+        "data": data_of(case, folder)
+        | ({"validation": HELD_OUT, "refill_held_out": True} if case["refilled"] else {}),
         "max_skipped_updates": 2 * case["bad batch"],
-        "model": {"name": f"{varying.__name__}:Net", "unused": case["unused"], "dtype": case["weights"]},
+        "model": {
+            "name": f"{varying.__name__}:{'Net' if case['data'] == 'points' else 'OnTokens'}",
+            "unused": case["unused"],
+            "dtype": case["weights"],
+        },
         "reference_model": {"width": 48} if case["reference_model"] else {},
         "loss": f"{varying.__name__}:Contrastive" if case["coupled"] else "cross-entropy",
         "optimizer": {"name": case["optimizer"], "weight_decay": 0.01}
@@ -151,9 +174,9 @@ def fault_of(case, root, name):
     if helpers.result(two)["loss"] != helpers.result(resumed)["loss"]:
         return "the resumed run has another loss"
 
-    helpers.run(one, recipe_of(case) | {"max_steps": 1})
+    helpers.run(one, recipe_of(case, root) | {"max_steps": 1})
     start = trained(one)
-    helpers.run(one, recipe_of(case))
+    helpers.run(one, recipe_of(case, root))
     skipped = [helpers.result(folder)["skipped_updates"] for folder in (one, two)]
     if skipped[0] != skipped[1] or skipped[0] < case["bad batch"]:
         return f"one process and two ranks have skipped {skipped} updates"
@@ -172,7 +195,7 @@ def test_a_resumed_run_equals_the_unbroken_run_and_two_ranks_equal_one(tmp_path,
     cases, jobs = covering_cases()[launch::LAUNCHES], []
     assert cases
     for number, case in enumerate(cases):
-        recipe = recipe_of(case) | {"small_blocks": True}
+        recipe = recipe_of(case, tmp_path) | {"small_blocks": True}
         jobs += [
             (f"{number}-two", recipe),
             (f"{number}-resumed", recipe | {"resumes": [f"{number}-two", BREAK]}),

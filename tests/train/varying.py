@@ -50,6 +50,28 @@ class Net(nn.Module):
         return self.last(self.scale * hidden).float()
 
 
+class OnTokens(Net):
+    """Each position's input is the sum of the frozen embeddings of its document so far."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.table = nn.Embedding(2**17, 6, dtype=self.first.weight.dtype).requires_grad_(False)
+
+    def forward(self, input_ids, position_ids=None):
+        places = torch.arange(input_ids.shape[1])
+        starts = places - (places if position_ids is None else position_ids)
+        is_seen = (starts[..., :, None] <= places) & (places <= places[:, None])
+        summed = is_seen.float() @ self.table(input_ids).float()
+        return super().forward(summed.flatten(0, 1)).unflatten(0, input_ids.shape)
+
+
+def unequal_tokens():
+    generator = torch.Generator().manual_seed(0)
+    rows = [torch.randint(3, (2 + number % 5,), generator=generator) for number in range(70)]
+    examples = [(row[:-1], row[1:]) for row in rows]
+    return examples[:49], {"some": examples[49:52], "others": examples[52:]}
+
+
 class Contrastive(own.Tempered):
     """Draws the examples of a class together, at a learnt temperature."""
 

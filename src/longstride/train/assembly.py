@@ -14,6 +14,8 @@ from longstride._structure.marks import keep_marks
 from longstride.train.data import Data
 from longstride.train.data.base import explaining_misreads
 from longstride.train.data.batches import MicroBatch, Splitter
+from longstride.train.data.fetching import Fetcher
+from longstride.train.data.padding import Padding
 from longstride.train.data.vision.mixing import Mixer
 from longstride.train.distributed.batch_norm import synchronize_batch_norm
 from longstride.train.distributed.strategies import Strategy
@@ -23,8 +25,10 @@ from longstride.train.model.activation_checkpointing import checkpoint_activatio
 from longstride.train.model.build import build_model, shrink_head
 from longstride.train.model.language import check_suits_text
 from longstride.train.model.pretrained import classes_of
+from longstride.train.model.weight_files import file_in
 from longstride.train.model.weights import load_weights, match_pretrained_head
 from longstride.train.objective.dry_run import Findings, dry_run, try_forward_passes
+from longstride.train.objective.dry_run.padded import suit_to_model
 from longstride.train.objective.losses import build_loss
 from longstride.train.objective.task import Task
 from longstride.train.output.weights import load_loss_parameters, read_weights
@@ -41,6 +45,7 @@ class Assembled(NamedTuple):
     task: Task
     average: WeightAverage | None
     mixer: Mixer | None
+    padding: Padding | None
     notes: list[str]
 
 
@@ -59,8 +64,12 @@ def assemble(
     is_new: bool,
     scratch: Path | None,
     reference_model: nn.Module | None,
+    only_scores: bool,
 ) -> Assembled:
-    """Every rank calls this. `is_new` is False if a checkpoint will replace the weights."""
+    """Every rank calls this. `is_new` is False if a checkpoint will replace the weights.
+
+    If the run `only_scores`, `init_weights` must leave no part of the model untrained.
+    """
     cluster = strategy.cluster
 
     def build(on_meta: bool) -> nn.Module:
@@ -71,10 +80,15 @@ def assemble(
 
     def run_dry(task: Task, device: torch.device) -> Findings:
         with warnings.catch_warnings(action=None if cluster.is_main else "ignore"):
-            findings = dry_run(recipe, task, data, sample, device, splitter)
+            suited, batch = suit_to_model(data, task), sample
+            if suited.padding is not None:
+                batch = Fetcher(data.train, recipe.seed, suited.padding).fetch(sample.spec)
+            findings = dry_run(recipe, task, suited, batch, device, splitter)
             if data.vocab_size is not None:
                 with explaining_misreads(has_checkpoint=not is_new), task.skipping_head():
-                    tokens = sample.inputs.to(device)
+                    tokens = (
+                        sample.inputs["input_ids"] if isinstance(sample.inputs, dict) else sample.inputs
+                    ).to(device)
                     check_suits_text(
                         recipe.model.name, task.model, tokens, data, task.dtype, task.skipped_head_size
                     )
@@ -89,7 +103,7 @@ def assemble(
             # No device has room for the whole model, so the dry run waits for the shards.
             with cluster.fail_on_all_ranks():
                 if is_new and cluster.is_main:
-                    notes = _initialize(recipe, task, data)
+                    notes = _initialize(recipe, task, data, only_scores)
             average = _distribute(recipe, task, strategy, decides_in_python=False)
             cluster.seed(recipe.seed)  # Only rank 0 has drawn the weights.
             with _first_passes_on_shards(task, strategy):
@@ -101,14 +115,14 @@ def assemble(
                 task.model.to(device)
                 findings = run_dry(task, device)
                 if is_new:
-                    notes = _initialize(recipe, task, data)
+                    notes = _initialize(recipe, task, data, only_scores)
             task.move_objective_to(cluster.device)
             average = _distribute(recipe, task, strategy, decides_in_python=findings.decides_in_python)
             if strategy.gather_dtype is not None:
                 cluster.seed(recipe.seed)
                 with _first_passes_on_shards(task, strategy):
                     try_forward_passes(recipe, task, sample, device)
-        return Assembled(task.train(), average, findings.mixer, notes + findings.notes)
+        return Assembled(task.train(), average, findings.mixer, findings.padding, notes + findings.notes)
 
     try:
         assembled = attempt()
@@ -128,7 +142,8 @@ def assemble(
     if recipe.activation_checkpointing:
         checkpoint_activations(task.model)
     if recipe.compile:
-        _compile(task, splitter.divides(max(recipe.batch_sizes)), cluster.is_main)
+        lengths_differ = data.padding is not None and data.padding.lengths_differ
+        _compile(task, splitter.divides(max(recipe.batch_sizes)), lengths_differ, cluster.is_main)
     return assembled
 
 
@@ -148,20 +163,22 @@ def _first_passes_on_shards(task: Task, strategy: Strategy) -> Iterator[None]:
     strategy.free_gathered_weights(task.model)
 
 
-def load_initial_weights(model: nn.Module, path: Path, class_names: tuple[str, ...] = ()) -> str:
+def load_initial_weights(
+    model: nn.Module, path: Path, class_names: tuple[str, ...] = (), must_be_whole: bool = False
+) -> str:
     """Load the file that `init_weights` names. Return a note on what was left out, which may be empty."""
     saved_names = describe_initial_weights(path).classes if class_names else ()
-    return load_weights(model, path, read_weights, saved_names, class_names)
+    return load_weights(model, path, read_weights, saved_names, class_names, must_be_whole)
 
 
-def _initialize(recipe: Recipe, task: Task, data: Data) -> list[str]:
+def _initialize(recipe: Recipe, task: Task, data: Data, must_be_whole: bool = False) -> list[str]:
     """Match a pretrained head to the data's classes, and load `init_weights`. The model must not be sharded yet."""
     notes = []
     if data.class_names and (names := classes_of(recipe.model, task.model, describe_initial_weights)):
         notes.append(match_pretrained_head(recipe.model, task.model, data, names))
     if recipe.init_weights is not None:
-        path = Path(recipe.init_weights).expanduser()
-        notes.append(load_initial_weights(task.model, path, data.class_names))
+        path = file_in(Path(recipe.init_weights).expanduser())
+        notes.append(load_initial_weights(task.model, path, data.class_names, must_be_whole))
         if task.loss_module is not None:
             notes.append(load_loss_parameters(task.loss_module, path))
     return notes
@@ -189,7 +206,7 @@ def _distribute(
     return WeightAverage(task.model, copies, recipe.weight_average)
 
 
-def _compile(task: Task, is_split: bool, is_main: bool) -> None:
+def _compile(task: Task, is_split: bool, lengths_differ: bool, is_main: bool) -> None:
     if is_split and task.joins_inside_model:
         if is_main:
             warnings.warn(
@@ -197,5 +214,5 @@ def _compile(task: Task, is_split: bool, is_main: bool) -> None:
             )
         return
     _torch.allow_compilations(_MOST_COMPILATIONS)
-    # With dynamic shapes, the code that a batch runs would depend on the sizes of earlier batches.
-    task.compile(dynamic=False)
+    # If torch chose when shapes become dynamic, the code that a batch runs would depend on earlier batches.
+    task.compile(dynamic=lengths_differ)

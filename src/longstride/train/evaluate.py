@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longstride.train.data.base import IGNORED, Examples
+from longstride.train.data.base import IGNORED, Examples, NamedSets
 from longstride.train.data.micro_batches import MicroBatches
 from longstride.train.data.order import derive_seed
 from longstride.train.distributed.strategies import Strategy
@@ -57,17 +57,38 @@ class Evaluator:
         self.use_evaluation_weights()
         # Rank 0's batch-norm statistics are the statistics that get saved.
         broadcast_in_place(self.task.eval().buffers(), self.strategy.cluster)
-        scores = self._score(data.test, is_stopping)
+        scores = self._score_test_sets(is_stopping)
         if scores and self.scores_training_set:
-            on_train = self._score(data.unaugmented, is_stopping)
+            on_train = self._score(data.unaugmented, "training set", is_stopping)[0]
             scores = on_train and scores | {f"train_{name}": value for name, value in on_train.items()}
         self.strategy.free_gathered_weights(self.task.model)
         self.updater.use_training_weights()
         self.task.train()
         return scores
 
+    def _score_test_sets(self, is_stopping: Callable[[], bool]) -> dict[str, float]:
+        """Named sets get scores such as `web/loss`. The overall scores are weighted means of theirs."""
+        data = self.micro_batches.data
+        if not isinstance(test := data.test, NamedSets):
+            return self._score(test, f"{data.split} set", is_stopping)[0]
+        scores, weights = {}, {}
+        for name, examples in test.sets.items():
+            scores[name], weights[name] = self._score(examples, f"{data.split} set {name}", is_stopping)
+            if not scores[name]:
+                return {}
+        overall = {}
+        for measure in self.task.objective.measures:
+            shares = test.shares or {name: each[measure] for name, each in weights.items()}
+            total = sum(share * scores[name][measure] for name, share in shares.items())
+            overall[measure] = total / sum(shares.values())
+        named = {f"{name}/{key}": value for name, each in scores.items() for key, value in each.items()}
+        return self._completed(overall, test) | named
+
     @torch.no_grad()
-    def _score(self, examples: Examples, is_stopping: Callable[[], bool]) -> dict[str, float]:
+    def _score(
+        self, examples: Examples, label: str, is_stopping: Callable[[], bool]
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """Return the scores, and the total weight that each measure's mean is over."""
         task, objective, cluster = self.task, self.task.objective, self.strategy.cluster
         on_whole_batches, whole = objective.on_whole_batches, WholeBatch(task)
         on_micro_batches = [name for name in objective.measures if name not in on_whole_batches]
@@ -82,7 +103,7 @@ class Evaluator:
         with closing(self.micro_batches.for_evaluation(examples, batch_size)) as batches:
             for number, batch in enumerate(batches):
                 if number and is_stopping():
-                    return {}
+                    return {}, {}
                 outputs = task.until_join(batch.inputs, batch.targets)
                 cluster.throttle()
                 if batch.spec.examples:
@@ -96,12 +117,14 @@ class Evaluator:
         # Every rank holds the same sum and weight for whole batches. Adding them over the ranks keeps their ratio.
         totals = cluster.sum([float(each[name]) for name in sums for each in (sums, weights)])
         if not all(totals[1::2]):
-            split = self.micro_batches.data.split
             raise TrainingError(
-                f"Every target of the {split} set is {IGNORED} or ignored, so there is nothing to score."
+                f"Every target of the {label} is {IGNORED} or ignored, so there is nothing to score."
             )
         scores = {name: totals[2 * index] / totals[2 * index + 1] for index, name in enumerate(sums)}
-        if objective.has_perplexity:
+        return self._completed(scores, examples), dict(zip(sums, totals[1::2], strict=True))
+
+    def _completed(self, scores: dict[str, float], examples: Examples) -> dict[str, float]:
+        if self.task.objective.has_perplexity:
             scores["perplexity"] = (
                 math.exp(scores["loss"]) if scores["loss"] < _LARGEST_EXPONENT else math.inf
             )

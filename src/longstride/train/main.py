@@ -1,5 +1,6 @@
 """The trainer's entry points. `train` claims the folder, builds the run, resumes it, trains and writes the results."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
@@ -16,6 +17,7 @@ from longstride.train.distributed.cluster import Cluster
 from longstride.train.distributed.joining import join_ranks
 from longstride.train.distributed.launch import launch
 from longstride.train.distributed.stopping import StopVote
+from longstride.train.model.weight_files import file_in
 from longstride.train.output.checkpoint import migrations
 from longstride.train.output.checkpoint.contents import Parts
 from longstride.train.output.checkpoint.files import BEST, CHECKPOINTS
@@ -28,9 +30,9 @@ from longstride.train.output.logs.mlperf_log import MLPERF_FILE, MlperfLog, rewi
 from longstride.train.output.logs.reporter import Reporter
 from longstride.train.recipe.file import to_toml
 from longstride.train.recipe.keys import Recipe
-from longstride.train.recipe_data import data_for
+from longstride.train.recipe_data import data_for, data_state_of
 from longstride.train.run import Run, build_run
-from longstride.train.summary import announce, remove_results, write_results
+from longstride.train.summary import announce, remove_results, report_scores, write_results
 from longstride.train.support import plugins, signals
 from longstride.train.support.errors import Diverged, Interrupted, TrainingError
 from longstride.train.support.storage import write_text
@@ -63,9 +65,7 @@ def train(
     if nproc < 1:
         raise TrainingError(f"--nproc must be at least 1, not {nproc}.")
     if nproc > 1:
-        if placement := _launcher.placement():
-            raise TrainingError(f"{placement.launcher} has started the ranks already. Leave out --nproc.")
-        return launch(
+        return _on_new_ranks(
             partial(train, recipe, out, name=name, show_progress=show_progress, origin=origin), nproc
         )
 
@@ -140,11 +140,50 @@ def score_on_test_split(
     recipe: Recipe, weights: Path, *, saved: Mapping[str, Any] | None = None
 ) -> dict[str, float]:
     """Evaluate a finished run's weights on the test examples. `saved` says how the run prepared its data."""
-    changes: dict[str, Any] = dict.fromkeys(("noise_scale", "eval_train", "cuda_graphs"), False)
-    changes |= {"data": recipe.data.model_copy(update={"validation": None}), "best_metric": None}
-    recipe = recipe.model_copy(update=changes | {"init_weights": str(weights)})
+    changes = {"data": recipe.data.model_copy(update={"validation": None}), "eval_train": False}
     with join_ranks(recipe.device, recipe.timeout_seconds) as cluster:
-        return build_run(recipe, data_for(recipe, saved), cluster).evaluator.evaluate()
+        return _build_for_scoring(
+            recipe.model_copy(update=changes), weights, saved, cluster
+        ).evaluator.evaluate()
+
+
+def score(
+    recipe: Recipe, weights: Path, *, nproc: int = 1, json_file: Path | None = None
+) -> dict[str, float]:
+    """`longstride eval`: print and return the scores of some weights, on the examples that the recipe evaluates."""
+    if nproc > 1:
+        return _on_new_ranks(partial(score, recipe, weights, json_file=json_file), nproc)
+    with join_ranks(recipe.device, recipe.timeout_seconds) as cluster:
+        with cluster.fail_on_all_ranks():
+            if not (weights := file_in(weights)).is_file():
+                raise TrainingError(f"There is no file {weights}.")
+            if json_file is not None and cluster.is_main and not os.access(json_file.parent, os.W_OK):
+                raise TrainingError(f"Cannot write {json_file}: its folder is missing, or is not writable.")
+            saved = data_state_of(weights)
+        run = _build_for_scoring(recipe, weights, saved, cluster)
+        with ready_to_train(recipe, cluster.device):
+            scores = run.evaluator.evaluate()
+        with cluster.fail_on_all_ranks():
+            if cluster.is_main:
+                report_scores(run, scores, json_file)
+    return scores
+
+
+def _build_for_scoring(
+    recipe: Recipe, weights: Path, saved: Mapping[str, Any] | None, cluster: Cluster
+) -> Run:
+    changes: dict[str, Any] = dict.fromkeys(("noise_scale", "cuda_graphs"), False)
+    changes |= {"init_weights": str(weights), "best_metric": None, "weight_average": None}
+    recipe = recipe.model_copy(update=changes)
+    with cluster.fail_on_all_ranks():
+        data = data_for(recipe, saved)
+    return build_run(recipe, data, cluster, only_scores=True)
+
+
+def _on_new_ranks(work: Callable[[], Any], nproc: int) -> Any:
+    if placement := _launcher.placement():
+        raise TrainingError(f"{placement.launcher} has started the ranks already. Leave out --nproc.")
+    return launch(work, nproc)
 
 
 def _build_and_load(

@@ -22,7 +22,10 @@ from longstride.train.model.build import build_model
 from longstride.train.model.description import Description
 from longstride.train.model.language import observe_context
 from longstride.train.model.pretrained import PretrainedVocabulary
+from longstride.train.model.weight_files import file_in
 from longstride.train.output.checkpoint.contents import Checkpoint
+from longstride.train.output.checkpoint.files import CHECKPOINTS, list_checkpoints
+from longstride.train.output.weights import WEIGHTS_FILE
 from longstride.train.recipe.keys import Recipe
 from longstride.train.support import plugins
 from longstride.train.support.errors import TrainingError, describe
@@ -60,6 +63,20 @@ def describe_initial_weights(path: Path) -> Description:
     return Description(
         tuple(saved["classes"]), saved["text"].get("tokenizer"), saved["text"].get("vocabulary")
     )
+
+
+def data_state_of(weights: Path) -> Mapping[str, Any] | None:
+    """Return how the run that made these weights prepared its data, if a checkpoint tells that."""
+    folder = weights.parents[1] if weights.parent.name == description.FOR_TRANSFORMERS else weights.parent
+    is_final = weights.name == WEIGHTS_FILE or folder != weights.parent
+    paths = list_checkpoints(folder / CHECKPOINTS)[::-1] if is_final else [weights]
+    if (checkpoint := next(filter(None, map(Checkpoint.peek, paths)), None)) is None:
+        return None
+    saved = checkpoint.data_state
+    # The exported copy of the tokenizer moves with the run's folder.
+    if is_final and saved["text"] and (tokenizer := description.of_run(folder).tokenizer):
+        saved["text"] = saved["text"] | {"tokenizer": tokenizer}
+    return saved
 
 
 class ModelExpectations(Expectations):
@@ -146,7 +163,7 @@ class ModelExpectations(Expectations):
             saved = self.saved_text
             return "The checkpoint", Description((), saved.get("tokenizer"), saved.get("vocabulary"))
         if (path := self._recipe.init_weights) is not None:
-            return path, describe_initial_weights(Path(path).expanduser())
+            return path, describe_initial_weights(file_in(Path(path).expanduser()))
         return "", Description()
 
     def _declared_by_class(self, name: str) -> str | None:

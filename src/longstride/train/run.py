@@ -23,7 +23,7 @@ from longstride.train.model.build import build_reference_model
 from longstride.train.output.checkpoint.migrations import without_unmatched_patterns
 from longstride.train.output.progress import Progress
 from longstride.train.recipe.changes import differences
-from longstride.train.recipe.keys import Mark, Recipe, keys_with
+from longstride.train.recipe.keys import Mark, Recipe, has_mark
 from longstride.train.recipe.schedule import build_schedule
 from longstride.train.recipe.timeline import Timeline
 from longstride.train.support.errors import TrainingError
@@ -91,6 +91,7 @@ def build_run(
     saved_recipe: Recipe | None = None,
     scratch: Path | None = None,
     tracks_noise_closely: bool = False,
+    only_scores: bool = False,
 ) -> Run:
     """Every rank calls this.
 
@@ -98,6 +99,7 @@ def build_run(
         saved_recipe: The recipe of the checkpoint that will be loaded into the run, if there is such a checkpoint.
         scratch: Where rank 0 may page a large model out while it builds the model.
         tracks_noise_closely: Whether to measure the noise scale without smoothing, wherever it can be measured.
+        only_scores: Whether the run is built to score `init_weights`, and not to train.
     """
     peak_memory = PeakMemory(cluster)
     with cluster.fail_on_all_ranks():
@@ -117,7 +119,7 @@ def build_run(
 
     is_new = saved_recipe is None
     is_split = splitter.divides(max(recipe.batch_sizes))
-    task, average, mixer, notes = assemble(
+    task, average, mixer, padding, notes = assemble(
         recipe,
         strategy,
         data,
@@ -127,7 +129,9 @@ def build_run(
         is_new=is_new,
         scratch=scratch,
         reference_model=reference_model,
+        only_scores=only_scores,
     )
+    data = replace(data, padding=padding)
     joins = is_split and task.objective.is_coupled
     scaler = torch.amp.GradScaler(cluster.device.type, enabled=precision == "float16")
     wrapped, noise = strategy.wrap(task), None
@@ -140,6 +144,8 @@ def build_run(
     replayer = Replayer(task, meter, cluster, is_on=uses_graphs, insists=recipe.cuda_graphs is True)
     if uses_graphs and joins:
         replayer.give_up("the loss joins the outputs of the micro-batches in Python")
+    elif uses_graphs and padding is not None and padding.lengths_differ:
+        replayer.give_up("the examples differ in their lengths")
     passes = Passes(task, wrapped, joins, strategy, scaler, recipe.seed, meter, replayer, noise)
 
     buildable = (
@@ -213,14 +219,14 @@ def _smallest_micro_batch(data: Data, timeline: Timeline, splitter: Splitter, se
 def sample_of(data: Data, count: int, seed: int) -> MicroBatch:
     """Fetch the first training examples."""
     (spec,) = Splitter(0, 1, count).split(np.arange(count) % len(data.train), epoch=0)
-    return Fetcher(data.train, seed).fetch(spec)
+    return Fetcher(data.train, seed, data.padding).fetch(spec)
 
 
 def _check_ranks_agree(recipe: Recipe, data: Data, cluster: Cluster) -> None:
     """Ranks with different recipes or data would hang, or train on nonsense."""
     (main_recipe, main_sizes), *others = cluster.gather((recipe, (len(data.train), len(data.test))))
     for rank, (other, sizes) in enumerate(others, start=1):
-        if keys := sorted(differences(main_recipe, other).keys() - keys_with(Mark.PER_RANK)):
+        if keys := sorted(key for key in differences(main_recipe, other) if not has_mark(key, Mark.PER_RANK)):
             raise TrainingError(f"The recipes of ranks 0 and {rank} differ in {', '.join(keys)}.")
         if sizes != main_sizes:
             raise TrainingError(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from longstride.train.data.text.masked import mixture_in
 from longstride.train.model.modes import turn_on_caches
 from longstride.train.model.pretrained import is_from_transformers
 from longstride.train.output import export
@@ -32,6 +33,7 @@ def announce(run: Run, last_lines: list[str]) -> None:
         )
     if not cluster.is_main:
         return
+    mixture = mixture_in(data.train)
     lines = [
         f"{describe_model(run)} ({len(data.train):,} training and {len(data.test):,} {data.split} examples)",
         *data.notes,
@@ -39,6 +41,7 @@ def announce(run: Run, last_lines: list[str]) -> None:
         str(data.normalization or ""),
         f"{optimizer}: {run.timeline.total:,} updates at {describe_batch(run)}",
         describe_scaling(run.recipe),
+        "" if mixture is None else mixture.describe_epochs(run.timeline.examples_after(run.last_step)),
         *last_lines,
     ]
     say("\n".join(filter(None, lines)))
@@ -75,7 +78,7 @@ def remove_results(folder: Path) -> None:
         "curves.png",
     )
     remove_outdated(folder, *names)
-    export.remove_for_transformers(folder)
+    export.remove_folders(folder)
 
 
 def write_results(run: Run, reporter: Reporter, folder: Path) -> dict[str, Any]:
@@ -91,7 +94,9 @@ def write_results(run: Run, reporter: Reporter, folder: Path) -> dict[str, Any]:
         if reporter.metrics is not None:
             write_weights(weights, task.loss_module, folder)
             export.describe_weights(recipe, run.data, folder)
-            if is_from_transformers(task.model):
+            if export.has_adapter(task.model):
+                export.save_adapter(task.model, weights, run.passes.task.model, run.data, folder)
+            elif is_from_transformers(task.model):
                 export.save_for_transformers(task.model, weights, run.data, folder)
             if reporter.mlperf is not None:
                 target = recipe.target_accuracy
@@ -104,6 +109,15 @@ def write_results(run: Run, reporter: Reporter, folder: Path) -> dict[str, Any]:
                 f"back end: {run.data.split} {format_scores(progress.scores)}\nSee {folder / 'result.json'}"
             )
     return result
+
+
+def report_scores(run: Run, scores: dict[str, float], json_file: Path | None) -> None:
+    """What `longstride eval` says."""
+    data = run.data
+    heading = f"{describe_model(run)} ({len(data.test):,} {data.split} examples)"
+    say("\n".join(filter(None, [heading, *data.notes, *run.notes, f"{data.split} {format_scores(scores)}"])))
+    if json_file is not None:
+        write_text(json_file, json.dumps({**json_safe(scores), "split": data.split}, indent=2) + "\n")
 
 
 def _gather_result(run: Run, folder: Path) -> dict[str, Any]:

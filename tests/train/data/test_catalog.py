@@ -12,7 +12,7 @@ from tests.train.helpers import OWN, load
         ("imagenet", {"path": "."}, "must hold train/CLASS"),
         ("imagenet", {"path": ".", "imagesize": 3}, "Did you mean 'image_size'"),
         ("imagenet", {"path": ".", "image_size": 0}, r"data\.image_size is 0"),
-        ("text", {"path": "."}, r"no \.txt files"),
+        ("text", {"path": "."}, r"no \.txt, Parquet"),
         ("digits", {"validation": 2000}, "must leave some on both sides"),
         ("nowhere:data", {}, "Cannot import the data set 'nowhere:data'"),
         (f"{OWN}:point", {}, "Did you mean 'points'"),

@@ -1,18 +1,17 @@
 """What every data set provides, and what it may ask about the model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 
+from longstride.train.data.padding import IGNORED as IGNORED
+from longstride.train.data.padding import Padding
 from longstride.train.data.text.tokenizer import Tokenizer
 from longstride.train.data.vision.normalization import Normalization
 from longstride.train.support.errors import TrainingError
-
-# A target of this value counts in no loss and no metric, as in torch.
-IGNORED = -100
 
 
 class Misread(TrainingError):
@@ -40,6 +39,21 @@ class Examples(Protocol):
     def __getitem__(self, index: Any, /) -> Any: ...
 
 
+class NamedSets(ConcatDataset[Any]):
+    """A test set that consists of several sets, each of which is also scored under its own name.
+
+    Attributes:
+        shares: How much each set weighs in the overall scores. With None, every target weighs the same.
+    """
+
+    def __init__(self, sets: Mapping[str, Any], shares: Mapping[str, float] | None = None) -> None:
+        super().__init__(sets.values())
+        self.sets, self.shares = dict(sets), shares
+
+    def map(self, function: Callable[[Any], Examples]) -> "NamedSets":
+        return NamedSets({name: function(each) for name, each in self.sets.items()}, self.shares)
+
+
 @dataclass(frozen=True)
 class Text:
     """Where the tokens of a language model's data come from."""
@@ -50,6 +64,9 @@ class Text:
     """The `eval_tokens` that the run began with, which may have set the end of its training tokens."""
     keeps_model_padding: bool
     """Whether the run began under 0.2.0, which left a new model the padding token of its default configuration."""
+    reads_files_as_released: bool
+    """Whether the run began under 0.2.0, which read no tables, and ordered `shard_10` before `shard_2`."""
+    masks_documents: bool = False
     tokenizer: Tokenizer | None = None
     """None for token files."""
     special_tokens: dict[str, int | None] = field(default_factory=lambda: {"pad_token_id": None})
@@ -76,6 +93,13 @@ class Data:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     """How an input is prepared for evaluation, apart from `normalization`, in plain values."""
     text: Text | None = None
+    padding: Padding | None = None
+    """Set if the examples are a user's own, and may differ in their lengths."""
+
+    @property
+    def test_sets(self) -> dict[str, Examples]:
+        """The parts of the test set by their names. A test set that has no parts is under the empty name."""
+        return self.test.sets if isinstance(self.test, NamedSets) else {"": self.test}
 
 
 class Expectations:
@@ -86,6 +110,10 @@ class Expectations:
 
     saved_text: Mapping[str, Any] = {}
     """If the run continues from a checkpoint: what `DataIdentity` has recorded there about the text."""
+
+    @property
+    def reads_files_as_released(self) -> bool:
+        return bool(self.saved_text and self.saved_text.get("reads_files_as_released", True))
 
     def normalization(self) -> Any:
         """Return the mean and std of images, or None to leave them to the data set."""

@@ -1,15 +1,18 @@
 """Splits each global batch into micro-batches, and shares those out among the ranks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from longstride.train.data.order import Shuffle, epoch_order
+from longstride.train.data.order import epoch_order
 from longstride.train.recipe.timeline import Timeline
+
+Order = Callable[[int, int, int], Any]
+"""Takes the seed, the epoch and the size of an epoch. A slice of its result has the indices of a batch's examples."""
 
 
 class MicroBatchSpec(NamedTuple):
@@ -71,10 +74,10 @@ class Splitter:
 
 
 def training_specs(
-    splitter: Splitter, timeline: Timeline, seed: int, steps: range, *, unstored: bool = False
+    splitter: Splitter, timeline: Timeline, seed: int, steps: range, order_of: Order = epoch_order
 ) -> Iterator[MicroBatchSpec]:
-    """Yield this rank's micro-batches for the given updates. `unstored` selects the order of `Shuffle`."""
+    """Yield this rank's micro-batches for the given updates."""
     for epoch, places in groupby(map(timeline.place, steps), key=lambda place: place.epoch):
-        order = (Shuffle if unstored else epoch_order)(seed, epoch, timeline.count_examples())
+        order = order_of(seed, epoch, timeline.count_examples())
         for _, start, size in places:
             yield from splitter.split(order[start : start + size], epoch)

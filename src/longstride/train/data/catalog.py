@@ -1,7 +1,7 @@
 """Finds and loads the data set that a recipe names."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,10 @@ import torch
 from torch.utils.data import IterableDataset, Subset
 
 from longstride.train.data import validation
-from longstride.train.data.base import Data, Expectations
+from longstride.train.data.base import Data, Expectations, NamedSets
+from longstride.train.data.fetching import InMemory
+from longstride.train.data.fingerprint import describe_example, spread
+from longstride.train.data.padding import Padding, shapes_of
 from longstride.train.data.text import data_sets
 from longstride.train.data.vision import folder, small
 from longstride.train.recipe.keys import DataTable
@@ -32,6 +35,7 @@ BUILT_IN: dict[str, Callable[..., Data]] = {
 }
 # These let `longstride schedule` work without the files.
 _TRAINING_EXAMPLES = {"fashion-mnist": 60_000, "cifar10": 50_000, "imagenet": 1_281_167}
+_EXAMPLES_MEASURED = 32
 
 
 def load_data(table: DataTable, model_expects: Expectations | None = None) -> Data:
@@ -51,17 +55,15 @@ def load_data(table: DataTable, model_expects: Expectations | None = None) -> Da
         data = function(**arguments_for(function, "data", table.options, **offered))
     if not isinstance(data, Data):
         data = _from_pair(data, table.name)
-    for split, examples in (("training", data.train), ("test", data.test)):
+    tests = {f"test examples{name and f' in {name!r}'}": each for name, each in data.test_sets.items()}
+    for what, examples in ({"training examples": data.train} | tests).items():
         if len(examples) == 0:
-            raise TrainingError(f"The data set {table.name} has no {split} examples.")
-    if table.validation is None:
-        return data
-    split_data = validation.hold_out(data, table.validation)
-    return (
-        replace(split_data, train=validation.repeated(split_data.train, len(data.train)))
-        if table.refill_held_out
-        else split_data
-    )
+            raise TrainingError(f"The data set {table.name} has no {what}.")
+    if table.validation is not None:
+        count, data = len(data.train), validation.hold_out(data, table.validation)
+        if table.refill_held_out:
+            data = replace(data, train=validation.repeated(data.train, count))
+    return replace(data, padding=_padding_for(data)) if ":" in table.name else data
 
 
 def known_size(table: DataTable) -> int | None:
@@ -82,12 +84,37 @@ def _from_pair(pair: Any, name: str) -> Data:
         sized = hasattr(examples, "__len__") and hasattr(examples, "__getitem__")
         return sized and not isinstance(examples, IterableDataset | torch.Tensor)
 
-    if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(is_indexed, pair))):
+    train: Any
+    test: Any
+    train, test = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (None, None)
+    is_named = isinstance(test, Mapping) and bool(test) and all(key and isinstance(key, str) for key in test)
+    if not all(map(is_indexed, [train, *(test.values() if is_named else [test])])):
         raise TrainingError(
-            f"{name} must return two data sets, (train, test), each with __len__ and __getitem__. "
-            f"It returned {repr(pair)[:100]}."
+            f"{name} must return two data sets, (train, test), each with __len__ and __getitem__. In place of test, "
+            f"it may return a dict of named data sets. It returned {repr(pair)[:100]}."
         )
-    return Data(train=pair[0], test=pair[1], unaugmented=pair[0], class_names=_class_names(pair[0]))
+    return Data(
+        train, NamedSets(test) if is_named else test, unaugmented=train, class_names=_class_names(train)
+    )
+
+
+def _padding_for(data: Data) -> Padding | None:
+    """Look at the shapes of a few of a user's own examples."""
+    if InMemory.of(data.train) is not None:
+        return None
+
+    def shapes(examples: Any) -> dict[int, Any]:
+        indices = [*spread(len(examples), _EXAMPLES_MEASURED), len(examples) - 1]
+        return {
+            index: found for index in indices if (found := describe_example(examples, index, shapes_of, {}))
+        }
+
+    first = describe_example(data.train, 0, lambda example: example, None)
+    if not (isinstance(first, tuple | list) and len(first) == 2 and (of_train := shapes(data.train))):
+        return None  # Training will say what is wrong.
+    return Padding.of(
+        of_train, [each for test in data.test_sets.values() for each in shapes(test).values()], first
+    )
 
 
 def _class_names(examples: Any) -> tuple[str, ...]:

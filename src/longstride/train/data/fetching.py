@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from longstride import _torch
 from longstride.train.data.base import Examples, without_subsets
 from longstride.train.data.batches import MicroBatch, MicroBatchSpec
 from longstride.train.data.order import derive_seed, epoch_generator
-from longstride.train.data.text.windows import Windows
+from longstride.train.data.padding import Padding, collate
+from longstride.train.data.text.sequences import Sequences
 from longstride.train.data.vision.byte_images import ByteImages
 from longstride.train.support import gloo, signals
 from longstride.train.support.devices import on_host, upload
@@ -65,8 +66,9 @@ class InMemory:
 class Fetcher(Dataset[MicroBatch | TrainingError]):
     """Fetches one micro-batch at a time. The augmentation of each example has a seed of its own."""
 
-    def __init__(self, examples: Examples, seed: int) -> None:
+    def __init__(self, examples: Examples, seed: int, padding: Padding | None = None) -> None:
         self.examples, self.seed, self.in_memory = examples, seed, InMemory.of(examples)
+        self._collate = collate if padding is None else padding.collate
 
     def __getitem__(self, spec: MicroBatchSpec) -> MicroBatch | TrainingError:
         try:
@@ -80,10 +82,10 @@ class Fetcher(Dataset[MicroBatch | TrainingError]):
         with on_host():
             if self.in_memory is not None:
                 pair = self.in_memory.gather(indices, self.seed, spec.epoch)
-            elif isinstance(self.examples, Windows):
+            elif isinstance(self.examples, Sequences):
                 pair = self.examples.gather(indices)
             else:
-                pair = default_collate([self._example(index, spec.epoch) for index in indices.tolist()])
+                pair = self._collate([self._example(index, spec.epoch) for index in indices.tolist()])
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TrainingError("Each example of a data set must be a pair: (input, target).")
         if len(spec.indices) == 0:

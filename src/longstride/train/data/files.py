@@ -32,7 +32,9 @@ Skipped = defaultdict[str, list[str | Path]]
 
 
 def notes_on(skipped: Skipped, root: Path) -> list[str]:
-    return [f"Skipped {len(paths):,} ({reason}): {listed(paths, root)}." for reason, paths in skipped.items()]
+    return [
+        f"Skipped {len(paths):,} ({why}): {listed(paths, root)}." for why, paths in skipped.items() if paths
+    ]
 
 
 def listed(paths: Sequence[str | Path], root: Path) -> str:

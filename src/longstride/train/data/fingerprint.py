@@ -27,7 +27,7 @@ def fingerprint(data: Data, most: int, *, fetch: bool = False) -> str:
         fetch: Whether to read the examples of a user's own class of data set too, and not only count them.
     """
     parts: list[Any] = []
-    for examples in (data.unaugmented, data.test):
+    for examples in (data.unaugmented, *data.test_sets.values()):
         inner, subsets = without_subsets(examples)
         parts += [len(examples), map(np.asarray, subsets), _fingerprint_parts(inner, most, fetch)]
     return _digest(parts)
@@ -39,7 +39,7 @@ def whole_digest(data: Data) -> str:
     Of a user's own class of data set this has only the length. `own_examples` compares its examples.
     """
     parts: list[Any] = []
-    for examples in (data.unaugmented, data.test):
+    for examples in (data.unaugmented, *data.test_sets.values()):
         inner, subsets = without_subsets(examples)
         if hasattr(type(inner), "digest_parts"):
             parts += [map(np.asarray, subsets), inner.digest_parts()]

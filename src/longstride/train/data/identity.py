@@ -78,6 +78,7 @@ def _text_state(data: Data) -> dict[str, Any]:
         "vocab_size": data.vocab_size,
         "first_eval_tokens": data.text.first_eval_tokens,
         "keeps_model_padding": data.text.keeps_model_padding,
+        "reads_files_as_released": data.text.reads_files_as_released,
     }
 
 

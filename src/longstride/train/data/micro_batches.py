@@ -10,7 +10,9 @@ from torch import Tensor
 
 from longstride.train.data import fetching
 from longstride.train.data.base import Data, Examples
-from longstride.train.data.batches import MicroBatch, MicroBatchSpec, Splitter, training_specs
+from longstride.train.data.batches import MicroBatch, MicroBatchSpec, Order, Splitter, training_specs
+from longstride.train.data.order import Shuffle, epoch_order
+from longstride.train.data.text.masked import mixture_in
 from longstride.train.data.vision.mixing import Mixer
 from longstride.train.recipe.timeline import Timeline
 from longstride.train.support.trees import map_tensors, tensors_of
@@ -32,8 +34,10 @@ class MicroBatches:
     _copies_on_device: dict[Tensor, Tensor] = field(default_factory=dict, init=False)
 
     def for_training(self, steps: range) -> Generator[MicroBatch, None, None]:
-        is_text = self.data.sequence_length is not None
-        specs = training_specs(self.splitter, self.timeline, self.seed, steps, unstored=is_text)
+        order: Order = epoch_order if self.data.sequence_length is None else Shuffle
+        if (mixture := mixture_in(self.data.train)) is not None:
+            order = mixture.order
+        specs = training_specs(self.splitter, self.timeline, self.seed, steps, order)
         return self._load(self.data.train, specs, self.mixer)
 
     def for_evaluation(self, examples: Examples, batch_size: int) -> Generator[MicroBatch, None, None]:
@@ -67,7 +71,10 @@ class MicroBatches:
     def _fetch(
         self, examples: Examples, specs: Iterable[MicroBatchSpec]
     ) -> Generator[MicroBatch, None, None]:
-        fetcher, is_cuda = fetching.Fetcher(examples, self.seed), self.device.type == "cuda"
+        fetcher, is_cuda = (
+            fetching.Fetcher(examples, self.seed, self.data.padding),
+            self.device.type == "cuda",
+        )
         if (in_memory := fetcher.in_memory) is not None:
             if is_cuda and _fits_on_gpu(in_memory.source.tensors, self.device):
                 in_memory.move(self._copy_on_device)

@@ -39,7 +39,10 @@ class Shuffle:
         self._half_bits = max(1, ((examples - 1).bit_length() + 1) // 2)
 
     def __getitem__(self, places: slice) -> np.ndarray:
-        numbers = self._permuted(np.arange(*places.indices(self._examples), dtype=np.uint64))
+        return self.at(np.arange(*places.indices(self._examples)))
+
+    def at(self, places: np.ndarray) -> np.ndarray:
+        numbers = self._permuted(places.astype(np.uint64))
         while (outside := numbers >= self._examples).any():
             numbers[outside] = self._permuted(numbers[outside])
         return numbers.astype(np.int64)

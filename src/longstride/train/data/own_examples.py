@@ -26,10 +26,11 @@ Summary = tuple[str, float, float]
 def summarize(data: Data) -> dict[str, list[Summary]]:
     """Summarise each field of some evenly spread examples, unless that field is not the same on every fetch."""
     summaries: dict[str, list[Summary]] = {}
-    for split, examples in (("train", data.train), ("test", data.test)):
+    tests = {f"test {name}".rstrip(): examples for name, examples in data.test_sets.items()}
+    for split, examples in ({"train": data.train} | tests).items():
         if not is_users_own(without_subsets(examples)[0]):
             continue
-        indices = spread(len(examples), _EXAMPLES_COMPARED[split])
+        indices = spread(len(examples), _EXAMPLES_COMPARED[split.partition(" ")[0]])
         first, second = (
             [describe_example(examples, index, _summarize_fields, {}) for index in indices] for _ in range(2)
         )

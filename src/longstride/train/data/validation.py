@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset
 
-from longstride.train.data.base import Data, Examples
+from longstride.train.data.base import Data, Examples, NamedSets
+from longstride.train.data.text.masked import mixture_in, with_sequences
 from longstride.train.data.text.windows import Windows
 from longstride.train.support.errors import TrainingError
 
@@ -24,6 +25,16 @@ def count_held_out(validation: int | str, available: int) -> int:
 
 def hold_out(data: Data, validation: int | str) -> Data:
     count = count_held_out(validation, len(data.train))
+    if (mixture := mixture_in(data.train)) is not None:
+        kept_parts, ends = mixture.without_last(count)
+        sets = {part.name: with_sequences(data.unaugmented, part.windows.evaluated()) for part in ends.parts}
+        return replace(
+            data,
+            train=with_sequences(data.train, kept_parts),
+            unaugmented=with_sequences(data.unaugmented, kept_parts.evaluated()),
+            test=NamedSets(sets, cast(NamedSets, data.test).shares),
+            split="validation",
+        )
     if isinstance(data.train, Windows):
         # Take the end of the tokens, since a random choice would need memory in proportion to the corpus.
         train, end = data.train.without_last(count)
@@ -43,7 +54,9 @@ def hold_out(data: Data, validation: int | str) -> Data:
 def repeated(examples: Examples, count: int) -> Examples:
     """Lengthen a training set to `count` examples, by starting again from its first example."""
     if isinstance(examples, Windows):  # A list of indices would take memory in proportion to the corpus.
-        return replace(examples, count=count, repeats_after=len(examples))
+        return examples.repeated(count)
+    if (mixture := mixture_in(examples)) is not None:
+        return with_sequences(examples, mixture.repeated(count))
     return Subset(cast(Dataset[Any], examples), (np.arange(count) % len(examples)).tolist())
 
 

@@ -64,6 +64,6 @@ def average_gradients(params: Iterable[Tensor], cluster: Cluster) -> None:
 
 @torch.no_grad()
 def gather_to_host(tensor: Tensor, cluster: Cluster) -> Tensor | None:
-    """Return the whole tensor in host memory on rank 0, and None on the other ranks."""
+    """Return the whole tensor in host memory on rank 0, and None on the other ranks. A placeholder is kept."""
     whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
-    return whole.cpu() if cluster.is_main else None
+    return None if not cluster.is_main else whole if whole.is_meta else whole.cpu()

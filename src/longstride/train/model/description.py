@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from longstride.train.model.weight_files import INDEX
+
 DESCRIPTION, FOR_TRANSFORMERS = "weights.json", "transformers-model"
 
 
@@ -23,7 +25,7 @@ def of_files(path: Path) -> Description:
     """Describe weights that lie in a run's folder, or in a folder of transformers or timm."""
     if path.name in ("weights.pt", FOR_TRANSFORMERS):
         return of_run(path.parent)
-    if path.name not in ("model.safetensors", "pytorch_model.bin"):
+    if path.name not in ("model.safetensors", INDEX, "pytorch_model.bin"):
         return Description()
     if path.parent.name == FOR_TRANSFORMERS and any(found := of_run(path.parents[1])):
         return found

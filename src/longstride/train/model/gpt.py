@@ -31,7 +31,7 @@ class Attention(nn.Module):
         # The query, key and value are separate layers, so that Muon and a trust ratio treat each as its own matrix.
         self.query, self.key, self.value, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
 
-    def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
         query, key, value = (
             layer(hidden).unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for layer in (self.query, self.key, self.value)
@@ -41,7 +41,7 @@ class Attention(nn.Module):
             rotated(functional.rms_norm(each.float(), each.shape[-1:], eps=_EPS), cos, sin).to(value.dtype)
             for each in (query, key)
         )
-        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        mixed = functional.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
@@ -52,8 +52,8 @@ class Block(nn.Module):
         self.mlp_norm = nn.RMSNorm(width, _EPS)
         self.up, self.down = nn.Linear(width, 4 * width, bias=False), nn.Linear(4 * width, width, bias=False)
 
-    def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        hidden = hidden + self.attention(self.attention_norm(hidden), cos, sin)
+    def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
+        hidden = hidden + self.attention(self.attention_norm(hidden), cos, sin, mask)
         activations = self.up(self.mlp_norm(hidden)).relu()
         return hidden + self.down(activations * activations)
 
@@ -87,15 +87,20 @@ class GPT(nn.Module):
         """Name the head, as the models of transformers do."""
         return self.head
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
+        """With `position_ids`, a document starts at each position 0, and attends only to itself."""
+        tokens, mask = input_ids, None
         positions, pairs = (
             torch.arange(count, dtype=torch.float32, device=tokens.device)
             for count in (tokens.shape[1], self.pairs)
         )
-        angles = positions[:, None] * _LONGEST_WAVE ** (-pairs / self.pairs)
+        if position_ids is not None:
+            positions, documents = position_ids[:, None].float(), (position_ids == 0).cumsum(1)[:, None]
+            mask = (documents[..., :, None] == documents[..., None, :]).tril()
+        angles = positions[..., None] * _LONGEST_WAVE ** (-pairs / self.pairs)
         hidden, cos, sin = self.embedding(tokens), angles.cos(), angles.sin()
         for block in self.blocks:
-            hidden = block(hidden, cos, sin)
+            hidden = block(hidden, cos, sin, mask)
         return self.head(self.norm(hidden))
 
 

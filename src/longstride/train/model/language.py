@@ -61,6 +61,41 @@ def check_suits_text(
             'objective does not suit it. Set data.objective = "causal", or use a masked language model, such as '
             "transformers.BertForMaskedLM."
         )
+    if (
+        data.text
+        and data.text.masks_documents
+        and not _keeps_documents_apart(model, tokens, vocab_size, precision)
+    ):
+        raise TrainingError(
+            f"{name} does not keep documents apart by their position_ids, so data.mask_documents would not stop it "
+            "from attending to other documents. Set data.mask_documents = false. For a model of transformers, "
+            'model.attn_implementation = "sdpa" may help.'
+        )
+
+
+def _keeps_documents_apart(model: nn.Module, tokens: Tensor, vocab_size: int, precision: torch.dtype) -> bool:
+    """Change the first of two documents, and see whether the outputs of the second stay the same."""
+    # FlashAttention may see the documents only in a batch of one sequence, so this batch has two sequences.
+    tokens, half = tokens[:1].repeat(2, 1), tokens.shape[1] // 2
+    positions = torch.arange(tokens.shape[1], device=tokens.device).repeat(2, 1)
+    positions[:, half:] -= half
+    others = torch.cat([(tokens[:, :half] + 1) % vocab_size, tokens[:, half:]], 1)
+    with zero_weights_randomized(model):
+        before, after = (
+            _predict(model, each, precision, position_ids=positions) for each in (tokens, others)
+        )
+        together = _predict(model, others, precision), _predict(model, tokens, precision)
+    if before is None or after is None or together[0] is None or together[1] is None:
+        return False
+    leak, unmasked = (_largest((first - second)[:, half:]) for first, second in ((before, after), together))  # type: ignore[operator]
+    # Only rounding may remain, as when a mixture of experts groups the tokens differently.
+    return leak <= 0.25 * unmasked and are_close(before[:, half:], after[:, half:], precision)
+
+
+def are_close(first: Tensor, second: Tensor, precision: torch.dtype) -> bool:
+    """Whether two results of a model differ only as much as rounding can make them differ."""
+    eps = max(torch.finfo(dtype).eps for dtype in (first.dtype, precision))
+    return _largest(first - second) <= max(8 * eps, 3e-5) * _largest(first)
 
 
 def _widest_precision(model: nn.Module, tokens: Tensor, of_run: torch.dtype) -> torch.dtype:
@@ -80,7 +115,7 @@ def observe_context(
     length = tokens.shape[1]
     if length < 2 or _predict(model, tokens, precision) is None:  # This also gives lazy layers their shapes.
         return None
-    with _zero_weights_randomized(model):
+    with zero_weights_randomized(model):
         outputs = _predict(model, tokens, precision)
         assert outputs is not None
 
@@ -116,7 +151,7 @@ def _largest(values: Tensor) -> float:
     return values.nan_to_num(0, 0, 0).abs().max().item()
 
 
-def _predict(model: nn.Module, tokens: Tensor, precision: torch.dtype) -> Tensor | None:
+def _predict(model: nn.Module, tokens: Tensor, precision: torch.dtype, **keywords: Tensor) -> Tensor | None:
     """Return the output for each position, in evaluation mode. Every call draws the same random numbers."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
@@ -126,7 +161,7 @@ def _predict(model: nn.Module, tokens: Tensor, precision: torch.dtype) -> Tensor
             torch.random.fork_rng([tokens.device] if tokens.is_cuda else []),
             torch.autocast(tokens.device.type, precision) if is_mixed else nullcontext(),
         ):
-            outputs: Any = model(tokens)
+            outputs: Any = model(tokens, **keywords)
     finally:
         for module, is_training in modes.items():
             module.training = is_training
@@ -145,7 +180,7 @@ def _predict(model: nn.Module, tokens: Tensor, precision: torch.dtype) -> Tensor
 
 
 @contextmanager
-def _zero_weights_randomized(model: nn.Module) -> Iterator[None]:
+def zero_weights_randomized(model: nn.Module) -> Iterator[None]:
     """Give random values to the weights that start at zero. They would hide what the trained model will see."""
     params = [param for param in model.parameters() if param.is_floating_point() and not is_lazy(param)]
     if any(isinstance(param, DTensor) for param in params):

@@ -11,6 +11,7 @@ from torch import nn
 from longstride._structure.blocks import is_in_a_list
 from longstride._structure.heads import head_of
 from longstride.train.data import Data
+from longstride.train.data.files import first_few
 from longstride.train.model import classes
 from longstride.train.model.build import build_model
 from longstride.train.recipe.keys import Table
@@ -23,10 +24,12 @@ def load_weights(
     read: Callable[[Path, nn.Module], Any],
     saved_names: Sequence[str],
     class_names: Sequence[str],
+    must_be_whole: bool,
 ) -> str:
     """Load the weights that `read` gets from a file. Return a note on what was left out, which may be empty.
 
     If the file's classes `saved_names` are known, each of the data's `class_names` gets the head's row of that name.
+    With `must_be_whole`, a file that would leave a part of the head untrained is refused.
     """
     has_other_classes = bool(saved_names) and tuple(saved_names) != tuple(class_names)
     # Reading and loading overwrite the rows that new classes are to keep.
@@ -38,6 +41,14 @@ def load_weights(
     except (RuntimeError, TypeError, AttributeError) as error:
         detail = " ".join(str(error).split())[:600]
         raise TrainingError(f"The weights in {path} do not fit the model: {detail}") from None
+    if must_be_whole:
+        rows = classes.rows_for(saved_names or class_names, class_names)
+        if unknown := [name for name, row in zip(class_names, rows, strict=True) if row is None]:
+            raise TrainingError(
+                f"{path} was not trained on the classes {first_few(unknown)}, so it cannot be scored."
+            )
+        if note and not has_other_classes:
+            raise TrainingError(f"{path} has another head than the model, so it cannot be scored. {note}")
     notes = [f"{path} has another head. {note}"] if note else []
     if has_other_classes:
         if matched := classes.match_rows(model, weights, saved_names, class_names, fresh=own_head):

@@ -3,11 +3,14 @@
 import json
 import shutil
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from longstride.train.data import Data
 from longstride.train.model.description import DESCRIPTION, FOR_TRANSFORMERS
@@ -15,6 +18,7 @@ from longstride.train.recipe.keys import Recipe
 from longstride.train.support.errors import TrainingError, describe
 from longstride.train.support.storage import PARTIAL, write_text, writing
 
+ADAPTER = "peft-adapter"
 _PILLOW_FILTERS = {"bilinear": 2, "bicubic": 3}
 
 
@@ -31,36 +35,60 @@ def describe_weights(recipe: Recipe, data: Data, folder: Path) -> None:
     write_text(folder / DESCRIPTION, json.dumps(description, indent=1, default=str) + "\n")
 
 
-def remove_for_transformers(folder: Path) -> None:
-    for path in (folder / FOR_TRANSFORMERS, folder / (FOR_TRANSFORMERS + PARTIAL)):
-        if path.exists():
-            with writing(path):
-                shutil.rmtree(path)
+def remove_folders(folder: Path) -> None:
+    """Remove the folders that an earlier end of the run has exported."""
+    for name in (FOR_TRANSFORMERS, ADAPTER):
+        for path in (folder / name, folder / (name + PARTIAL)):
+            if path.exists():
+                with writing(path):
+                    shutil.rmtree(path)
 
 
 def save_for_transformers(model: Any, weights: dict[str, Any], data: Data, folder: Path) -> None:
-    """Write the folder that `from_pretrained` opens, whole or not at all. `weights` are the model's, on the host."""
-    remove_for_transformers(folder)
-    partial = folder / (FOR_TRANSFORMERS + PARTIAL)
+    """Write the folder that `from_pretrained` opens. `weights` are the model's, on the host."""
+    with _exporting(folder / FOR_TRANSFORMERS, data, "transformers cannot save the model") as partial:
+        _rebuilt(model, weights, data).save_pretrained(partial)
+
+
+def has_adapter(model: nn.Module) -> bool:
+    """Whether peft wraps the model, or transformers has added an adapter to it."""
+    return bool(getattr(model, "peft_config", None)) and hasattr(model, "save_pretrained")
+
+
+def save_adapter(model: Any, weights: dict[str, Any], trained: nn.Module, data: Data, folder: Path) -> None:
+    """Write the folder that peft opens. `model` may be the weight average of the model that was `trained`."""
+    with _exporting(folder / ADAPTER, data, "peft cannot save the adapter") as partial:
+        # peft's own weights have their adapter's name in their path.
+        for name, param in trained.named_parameters():
+            if param.requires_grad and model.peft_config.keys().isdisjoint(name.split(".")):
+                raise ValueError(
+                    f"{name} was trained, and is no part of the adapter. List it in modules_to_save."
+                )
+        model.save_pretrained(partial, state_dict=dict(weights))
+
+
+@contextmanager
+def _exporting(target: Path, data: Data, failure: str) -> Iterator[Path]:
+    """Write a folder whole or not at all, with the tokenizer or the image processor of the data."""
+    remove_folders(target.parent)
+    partial = target.with_name(target.name + PARTIAL)
     try:
         with writing(partial):
-            _rebuilt(model, weights, data).save_pretrained(partial)
+            yield partial
             if data.text and data.text.tokenizer and data.text.tokenizer.loaded is not None:
                 data.text.tokenizer.loaded.save_pretrained(partial)
             if data.normalization is not None:
                 write_text(
                     partial / "preprocessor_config.json", json.dumps(_image_processor(data), indent=1) + "\n"
                 )
-            partial.rename(folder / FOR_TRANSFORMERS)
+            partial.rename(target)
     except TrainingError:
         raise
     except Exception as error:
         # A user's code may have changed the model, so that its configuration no longer describes it.
-        remove_for_transformers(folder)
+        remove_folders(target.parent)
         cause = " ".join(describe(error).split())[:300]
-        warnings.warn(
-            f"The weights are in weights.pt, but transformers cannot save the model: {cause}", stacklevel=2
-        )
+        warnings.warn(f"The weights are in weights.pt, but {failure}: {cause}", stacklevel=2)
 
 
 def _rebuilt(model: Any, weights: dict[str, Any], data: Data) -> Any:

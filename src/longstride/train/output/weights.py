@@ -9,10 +9,9 @@ from torch.distributed.tensor import DTensor
 
 from longstride.train.distributed.cluster import Cluster
 from longstride.train.distributed.tensors import gather_to_host
+from longstride.train.model.weight_files import is_safetensors, read_safetensors
 from longstride.train.model.weights import misfit
 from longstride.train.output.checkpoint.contents import Checkpoint, is_checkpoint, state_of_parameters
-from longstride.train.support import plugins
-from longstride.train.support.errors import TrainingError
 from longstride.train.support.paging import Pager
 from longstride.train.support.storage import read_tensors, write_tensors
 from longstride.train.support.trees import map_tensors
@@ -22,14 +21,12 @@ WEIGHTS_FILE, LOSS_FILE = "weights.pt", "loss.pt"
 
 def read_weights(path: Path, model: nn.Module) -> Any:
     """Read a `state_dict`, safetensors, or the evaluated weights of a checkpoint, which may overwrite `model`'s."""
-    if path.suffix == ".safetensors":
-        safetensors = plugins.require("safetensors", f"Reading {path}")
-        try:
-            return dict(plugins.require("safetensors.torch", f"Reading {path}").load_file(path))
-        except (OSError, safetensors.SafetensorError) as error:
-            raise TrainingError(f"Cannot load {path}: {error}.") from None
+    if is_safetensors(path):
+        return read_safetensors(path)
     saved = read_tensors(path)
-    return Checkpoint.from_contents(path, saved).evaluated_weights(model) if is_checkpoint(saved) else saved
+    if not is_checkpoint(saved):
+        return saved
+    return Checkpoint.from_contents(path, saved).with_frozen_weights().evaluated_weights(model)
 
 
 def load_loss_parameters(loss: nn.Module, path: Path) -> str:
@@ -39,7 +36,7 @@ def load_loss_parameters(loss: nn.Module, path: Path) -> str:
     if path.name == WEIGHTS_FILE and path.with_name(LOSS_FILE).is_file():
         state = read_tensors(path.with_name(LOSS_FILE))
     else:
-        state = (checkpoint := Checkpoint.peek(path)) and checkpoint.loss_state
+        state = (checkpoint := Checkpoint.peek(path)) and checkpoint.with_frozen_weights().loss_state
     if not state or misfit(state, loss):
         return f"{path} comes with no parameters that fit the loss, which is left as newly made."
     # Buffers, such as class weights, belong to the new recipe.

@@ -32,7 +32,7 @@ from longstride.train.support.errors import TrainingError
 
 
 class Mark(Enum):
-    """Says where two recipes may differ in a key. `keys_with` finds the keys that have a mark."""
+    """Says where two recipes may differ in a key. `has_mark` looks a key's marks up."""
 
     MAY_CHANGE = auto()
     """It may change on a resume: it says how a run is carried out, watched or cut short, and not which run it is."""
@@ -58,6 +58,9 @@ class Table(BaseModel):
     option_marks: ClassVar[dict[str, set[Mark]]] = {}
     """The marks of options, which are declared by the function that gets them."""
 
+    text_options: ClassVar[tuple[str, ...]] = ()
+    """The options that hold a user's own names, such as "2024" or "none". They are kept as they were written."""
+
     name: str
 
     @property
@@ -80,7 +83,7 @@ class Table(BaseModel):
                 may_be_unset = cls.model_fields[key].default is None
                 normalised[key] = None if may_be_unset and fold(value) == "none" else value
             else:
-                normalised[key] = value if verbatim else plain_value(value)
+                normalised[key] = value if verbatim or key in cls.text_options else plain_value(value)
         name = normalised.get("name")
         if isinstance(name, str) and not verbatim and "." not in name:
             normalised["name"] = fold(name)
@@ -94,6 +97,7 @@ class DataTable(Table):
         "encoding": {MAY_CHANGE, SAME_RESULT},  # A sweep compares the tokens themselves.
         "eval_tokens": {MAY_CHANGE, CHANGES_SCORES},
     }
+    text_options: ClassVar = ("column", "sources")
 
     path: Annotated[str | None, MAY_CHANGE, SAME_RESULT, PER_RANK] = None
     """The folder of the data set."""
@@ -108,11 +112,11 @@ class DataTable(Table):
         """Writing the default of a text data set gives the same recipe as leaving the key out."""
         if not isinstance(table, dict) or ":" in str(table.get("name")):
             return table
-        return {
-            key: value
-            for key, value in table.items()
-            if key not in ("objective", "tokenizer") or fold(value) not in ("auto", "none", None)
-        }
+        defaults: dict[str, tuple[Any, ...]] = dict.fromkeys(
+            ("objective", "tokenizer"), ("auto", "none", None)
+        )
+        defaults |= {"sources": ("none", None), "mask_documents": ("false", False)}
+        return {key: value for key, value in table.items() if fold(value) not in defaults.get(key, ())}
 
 
 class OptimizerTable(Table):
@@ -337,6 +341,11 @@ def keys_with(mark: Mark, table: type[BaseModel] = Recipe) -> set[str]:
         if field.annotation in (DataTable, OptimizerTable):
             keys |= {f"{key}.{inner}" for inner in keys_with(mark, field.annotation)}
     return keys
+
+
+def has_mark(key: str, mark: Mark) -> bool:
+    """Whether a dotted key has this mark. A source's key, such as `data.sources.web.path`, is like `data.path`."""
+    return re.sub(r"(?s)^data\.sources\..*\.", "data.", key) in keys_with(mark)
 
 
 def _sequence_length(data: Any) -> int | None:

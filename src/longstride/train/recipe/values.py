@@ -114,4 +114,6 @@ Precision = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeV
 ReduceDtype = Annotated[Literal["float32", "bfloat16"], BeforeValidator(_precision)]
 CountOrNode = Annotated[int | str, BeforeValidator(_count_or_node)]
 AutoOrBool = Annotated[Literal["auto"] | bool, BeforeValidator(_auto_or_bool)]
+Verbatim = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+"""A name that is never read as a number. `--set` cannot tell that `2024` is the name of a folder."""
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]

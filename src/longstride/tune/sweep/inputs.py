@@ -14,10 +14,11 @@ from typing import Any
 
 from longstride.train.data.catalog import load_data
 from longstride.train.data.fingerprint import fingerprint, whole_digest
+from longstride.train.model.weight_files import files_of
 from longstride.train.output.logs.console import say
 from longstride.train.recipe.changes import differences
 from longstride.train.recipe.file import load_recipe
-from longstride.train.recipe.keys import Mark, Recipe, keys_with
+from longstride.train.recipe.keys import Mark, Recipe, has_mark
 from longstride.train.recipe_data import data_for, is_tokenized
 from longstride.train.support import plugins
 from longstride.train.support.errors import TrainingError
@@ -55,7 +56,7 @@ class Inputs:
         return {
             "format_version": FORMAT_VERSION,
             **self._of_data(recipe),
-            "init_weights": recipe.init_weights and self._of_file(Path(recipe.init_weights).expanduser()),
+            "init_weights": recipe.init_weights and self._of_weights(Path(recipe.init_weights).expanduser()),
             "pretrained": self._of_pretrained(recipe),
             "code": {name: self._of_function(name) for name in _function_names(recipe)},
             "imports": self.of_imports(recipe),
@@ -81,8 +82,10 @@ class Inputs:
         """Refuse to keep or resume a run in `out` that had another recipe or other inputs."""
         now = self.of(recipe)
         if (out / "resolved.toml").exists():
-            allowed = keys_with(Mark.SAME_RESULT) - migration.unrecorded_keys(out)
             changes = differences(load_recipe(out / "resolved.toml"), recipe)
+            allowed = {key for key in changes if has_mark(key, Mark.SAME_RESULT)} - migration.unrecorded_keys(
+                out
+            )
             if refused := "; ".join(change for key, change in changes.items() if key not in allowed):
                 raise TrainingError(
                     f"{out} holds a run with a different recipe: {refused}. Restore those values, or give another "
@@ -132,6 +135,9 @@ class Inputs:
             sample = fingerprint(data, _EXAMPLES_COMPARED, fetch=True)
             self._data[key] = {"data": sample, "data_digest": whole_digest(data)}
         return self._data[key]
+
+    def _of_weights(self, path: Path) -> str | None:
+        return ",".join(filter(None, map(self._of_file, files_of(path)))) or None
 
     def _of_pretrained(self, recipe: Recipe) -> dict[str, str | None] | None:
         """These two options of a library's model may name a local file or folder of weights."""

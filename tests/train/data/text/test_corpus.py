@@ -54,7 +54,7 @@ def test_files_go_to_the_split_that_their_names_say(tmp_path, trained, evaluated
     ("name", "content", "message"),
     [
         ("test.txt", b"text", "held out by its name: test.txt"),
-        ("a.md", b"text", r"no \.txt files.*a\.md"),
+        ("a.md", b"text", r"no \.txt, Parquet.*a\.md"),
         ("a.txt", "café".encode("cp1252"), r"a\.txt as utf-8.*set data\.encoding"),
         ("a.txt", "a mark".encode("utf-16"), r'set data\.encoding.*"utf-16"'),
         ("a.txt", "no mark".encode("utf-16-le"), r"full of zero bytes.*data\.encoding"),

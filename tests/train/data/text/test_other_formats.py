@@ -21,7 +21,6 @@ JSON_LINES = "".join(f"{json.dumps(record)}\n" for record in RECORDS).encode()
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", JSON_LINES, "JSON Lines"),
         ("a.txt", JSON_LINES, "JSON Lines"),
         ("a.bin", b"\xef\xbb\xbf" + JSON_LINES, "JSON Lines"),
         ("a", json.dumps(RECORDS, indent=2).encode(), "JSON"),
@@ -44,10 +43,10 @@ def test_another_format_is_read_neither_as_text_nor_as_tokens(tmp_path, name, co
             read()
 
 
-def test_a_readme_beside_json_lines_is_not_the_corpus(tmp_path):
+def test_a_readme_beside_a_table_is_not_the_corpus(tmp_path):
     (tmp_path / "README.txt").write_text(prose(99))
-    (tmp_path / "train.jsonl").write_bytes(JSON_LINES)
-    with pytest.raises(TrainingError, match=r"train\.jsonl is JSON Lines"):
+    (tmp_path / "train.csv").write_text("id,text\n1,cat\n")
+    with pytest.raises(TrainingError, match=r"train\.csv is a table"):
         causal(tmp_path)
 
 

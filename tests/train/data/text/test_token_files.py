@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 from longstride.train.data.batches import Splitter, training_specs
+from longstride.train.data.order import Shuffle
 from longstride.train.recipe.timeline import Timeline
 from longstride.train.support.errors import TrainingError
 from tests.train import files
 from tests.train.helpers import load
+from tests.train.language_models import all_tokens
 
 
 def targets_of(windows):
@@ -117,7 +119,7 @@ def test_a_file_of_20_gb_takes_no_memory_and_its_last_sequence_is_read_right(tmp
     try:
         data = tokens(tmp_path)
         timeline = Timeline(lambda: len(data.train), 512, False, 1, None)
-        (spec,) = training_specs(Splitter(0, 1, 512), timeline, 0, range(10**6, 10**6 + 1), unstored=True)
+        (spec,) = training_specs(Splitter(0, 1, 512), timeline, 0, range(10**6, 10**6 + 1), Shuffle)
         data.train.gather(spec.indices)
         assert tracemalloc.get_traced_memory()[1] < 500_000
     finally:
@@ -162,3 +164,50 @@ def test_a_damaged_file_is_named(tmp_path, name, damage, message):
     damage(tmp_path / name)
     with pytest.raises(TrainingError, match=message):
         targets_of(tokens(tmp_path / name).train)
+
+
+def test_datatroves_own_files_give_its_tokens_in_either_width(tmp_path):
+    from datatrove.pipeline.tokens.tokenizer import TokenizedFile
+
+    def write(name, width, **options):
+        file = TokenizedFile(str(tmp_path), name, token_size=width, tokenizer_name_or_path="t", **options)
+        for document in np.array_split(tokens, 3):
+            file.write(document.tolist(), np.ones(len(document), bool))
+        file.close()
+        return tmp_path / name
+
+    tokens = np.arange(300, 420)
+    write("00002_shuffled.ds", 2)
+    wide = write("00010_shuffled.ds", 4)
+    data = load("tokens", tmp_path, vocab_size=500, sequence_length=4)
+    assert all_tokens(data.train) == [*tokens, *tokens]
+    assert not any(note.startswith("Skipped") for note in data.notes)
+    wide.write_bytes(wide.read_bytes()[:240])
+    with pytest.raises(TrainingError, match=r"00010_shuffled\.ds is truncated"):
+        load("tokens", tmp_path, vocab_size=500, sequence_length=4)
+    with pytest.raises(TrainingError, match=r"masked\.ds\.loss says which tokens"):
+        load("tokens", write("masked.ds", 2, save_loss_metadata=True), vocab_size=500, sequence_length=4)
+
+
+@pytest.mark.parametrize(("vocab_size", "dtype"), [(50_280, np.uint16), (100_278, np.uint32)])
+def test_olmos_bare_npy_files_and_numpys_own_give_their_tokens(tmp_path, vocab_size, dtype):
+    tokens = np.arange(vocab_size - 90, vocab_size)
+    np.memmap(tmp_path / "part-2-00000.npy", dtype, "w+", shape=40)[:] = tokens[:40]
+    np.save(tmp_path / "part-10-00000.npy", tokens[40:])
+    options = {"vocab_size": vocab_size, "sequence_length": 4}
+    assert all_tokens(load("tokens", tmp_path, **options).train) == tokens.tolist()
+    np.memmap(tmp_path / "labels.npy", bool, "w+", shape=40)[:] = tokens[:40] % 3 > 0
+    with pytest.raises(TrainingError, match=r"labels\.npy holds a mask of labels"):
+        load("tokens", tmp_path, **options)
+    np.save(tmp_path / "labels.npy", np.ones(40))
+    with pytest.raises(TrainingError, match=r"labels\.npy holds float64"):
+        load("tokens", tmp_path, **options)
+
+
+def test_megatrons_cached_indices_are_not_tokens_and_a_multimodal_index_is_refused(tmp_path):
+    index = files.megatron(tmp_path, [range(300, 320), range(320, 340)]).with_suffix(".idx")
+    np.save(tmp_path / "corpus_train_indexmap_doc_idx.npy", np.arange(2))
+    assert all_tokens(load("tokens", tmp_path, vocab_size=500, sequence_length=4).train) == [*range(300, 340)]
+    index.write_bytes(index.read_bytes() + bytes([0, 1]))
+    with pytest.raises(TrainingError, match="multimodal"):
+        load("tokens", tmp_path, vocab_size=500, sequence_length=4)

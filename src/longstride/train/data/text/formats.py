@@ -1,4 +1,4 @@
-"""The token files of nanoGPT, llm.c and Megatron. Opening one reads a few kilobytes, whatever its size."""
+"""The token files of nanoGPT, llm.c, Megatron, datatrove and OLMo. Opening a file reads a few kilobytes."""
 
 import mmap
 import re
@@ -20,6 +20,7 @@ _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_MAGIC = b"MMIDIDX\0\0"
 _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_NO_MASKS = "The trainer cannot apply such a mask. To train on all the tokens, move that file away."
 _BYTES_INSPECTED = 4096
 _PLACES_INSPECTED = 4
 _DTYPE_OF_WIDTH = {8: "int64", 4: "uint32", 2: "uint16"}
@@ -56,6 +57,10 @@ def open_tokens(path: Path, vocab_size: int, bare_dtype: str | None) -> TokenFil
         if path.with_suffix(".idx").is_file():
             return _megatron(path, size)
         start = np.fromfile(path, "u1", _BYTES_INSPECTED).tobytes()
+        if path.suffix.lower() == ".ds" and (indexed := _datatrove(path, size)):
+            return indexed
+        if path.suffix.lower() == ".npy" and start.startswith(np.lib.format.MAGIC_PREFIX):
+            return _numpy(path)
     except OSError as error:
         raise TrainingError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
     if other := other_formats.by_header(start):
@@ -72,7 +77,38 @@ def open_tokens(path: Path, vocab_size: int, bare_dtype: str | None) -> TokenFil
         _check_size(path, size, _LLMC_HEADER_BYTES + count * dtype.itemsize, "its header")
         return TokenFile(path, dtype, _LLMC_HEADER_BYTES, count)
     _check_is_not_text(path, start, bare_dtype)
+    if path.suffix.lower() == ".npy" and set(_sample(path, size)) in ({1}, {0, 1}):
+        raise Misread(f"{path} holds a mask of labels, and not tokens. {_NO_MASKS}")
+    if path.suffix.lower() in (".ds", ".npy") and vocab_size > 2**16:  # Both writers then take 32 bits.
+        bare_dtype = bare_dtype or "uint32"
     return _bare(path, size, vocab_size, bare_dtype)
+
+
+def _datatrove(path: Path, size: int) -> TokenFile | None:
+    """The index has the end of each document, in tokens, as a uint64. Return None if there is no index."""
+    index, mask = Path(f"{path}.index"), Path(f"{path}.loss")
+    if mask.exists():
+        raise Misread(f"{mask} says which tokens of {path.name} count in the loss. {_NO_MASKS}")
+    if not index.is_file() or (index_size := index.stat().st_size) < 8:
+        return None
+    count = np.fromfile(index, "<u8", 1, offset=index_size - 8).item()
+    # Half of a file of 32-bit tokens has the size of a whole file of 16-bit tokens, but not its values.
+    width = 4 if size > 2 * count or _width_seen(_sample(path, size), 2**16, 2) == 4 else 2
+    _check_size(path, size, width * count, index.name)
+    return TokenFile(path, np.dtype(f"<u{width}"), 0, count)
+
+
+def _numpy(path: Path) -> TokenFile:
+    """A file of `numpy.save`. OLMo's `.npy` files are bare, and do not come here."""
+    try:
+        array = np.load(path, mmap_mode="r")
+    except (ValueError, EOFError) as error:
+        raise TrainingError(f"{path} is truncated, or is no array of numbers: {error}.") from None
+    if array.dtype.kind not in "iu" or array.ndim != 1:
+        raise Misread(
+            f"{path} holds {array.dtype} of the shape {array.shape}. Tokens are one row of whole numbers."
+        )
+    return TokenFile(path, array.dtype, array.offset, array.size)
 
 
 def _sample(path: Path, size: int) -> bytes:
@@ -146,8 +182,12 @@ def _megatron(path: Path, size: int) -> TokenFile:
             f"whole numbers has {_MEGATRON_MAGIC!r}, version 1, and a type among {sorted(_MEGATRON_DTYPES)}."
         )
     lengths_end, offsets_end = len(header) + 4 * sequences, len(header) + 12 * sequences
-    needed = offsets_end + 8 * bounds  # A multimodal index has more after that.
-    _check_size(index, min(index.stat().st_size, needed), needed, "its header")
+    needed = offsets_end + 8 * bounds
+    if (
+        sequences and index.stat().st_size == needed + sequences
+    ):  # Each sequence then has a byte for its mode.
+        raise Misread(f"{index} is a multimodal index, so not all of {path.name} is the tokens of text.")
+    _check_size(index, index.stat().st_size, needed, "its header")
     dtype, end = np.dtype(_MEGATRON_DTYPES[code]), 0
     if sequences:
         last_length = np.fromfile(index, "<i4", 1, offset=lengths_end - 4).item()

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from longstride.train.data.base import IGNORED, Data
+from longstride.train.data.base import IGNORED, Data, NamedSets
+from longstride.train.data.text.mixture import Mixture
+from longstride.train.data.text.sequences import Sequences
 from longstride.train.data.text.tokenizer import Tokenizer
-from longstride.train.data.text.windows import Windows
 from longstride.train.support.errors import TrainingError
 
 _SEQUENCES_READ_AT_ONCE = 1024
@@ -46,7 +48,7 @@ MASKED_BYTES = Vocabulary(size=259, start=256, end=257, mask=258)
 class MaskedSequences:
     """Each of the `windows`, between a start and an end token. All have the same number of targets."""
 
-    windows: Windows
+    windows: Sequences
     vocabulary: Vocabulary
     mask_rate: float
     is_fixed: bool
@@ -59,7 +61,7 @@ class MaskedSequences:
         length, vocabulary = self.windows.length, self.vocabulary
         inputs, targets = np.empty(length + 2, np.int64), np.empty(length + 2, np.int64)
         inputs[0], inputs[-1], targets[:] = vocabulary.start, vocabulary.end, IGNORED
-        self.windows.read_into(inputs[1:-1], range(len(self))[index])
+        self.windows.read_into(inputs[1:-1], self.windows.checked(index))
 
         generator = torch.Generator().manual_seed(index) if self.is_fixed else None
         count = max(1, round(self.mask_rate * length))
@@ -77,6 +79,9 @@ class MaskedSequences:
 
     def fingerprint_parts(self, most: int) -> Iterator[Any]:
         """Yield the bytes that 0.2.0 digested. It held all the sequences in one tensor of int32."""
+        if isinstance(self.windows, Mixture):
+            yield self.digest_parts()
+            return
         yield f"torch.int32({len(self)}, {self.windows.length})".encode()
         for index in range(0, len(self), _SEQUENCES_READ_AT_ONCE):
             rows = np.empty(min(_SEQUENCES_READ_AT_ONCE, len(self) - index) * self.windows.length, np.int64)
@@ -85,10 +90,22 @@ class MaskedSequences:
         yield self.vocabulary
 
 
+def mixture_in(examples: Any) -> Mixture | None:
+    """Return the mixture that a split's examples are made from, under either objective."""
+    inner = examples.windows if isinstance(examples, MaskedSequences) else examples
+    return inner if isinstance(inner, Mixture) else None
+
+
+def with_sequences(examples: Any, sequences: Sequences) -> Any:
+    """Make examples from other sequences, in the way in which `examples` are made."""
+    return replace(examples, windows=sequences) if isinstance(examples, MaskedSequences) else sequences
+
+
 def with_masking(data: Data, tokenizer: Tokenizer, vocabulary: Vocabulary, mask_rate: float) -> Data:
-    """Turn data whose splits are `Windows` into data for the masked objective."""
+    """Turn data whose splits are `Sequences` into data for the masked objective."""
     assert data.text is not None
-    train, test = cast(Windows, data.train), cast(Windows, data.test)
+    train = cast(Sequences, data.train)
+    fixed = partial(MaskedSequences, vocabulary=vocabulary, mask_rate=mask_rate, is_fixed=True)
     start, end, mask = vocabulary.start, vocabulary.end, vocabulary.mask
     # As a byte, 0 does not occur in text.
     padding = 0 if tokenizer.loaded is None else tokenizer.first_token("pad")
@@ -97,8 +114,8 @@ def with_masking(data: Data, tokenizer: Tokenizer, vocabulary: Vocabulary, mask_
     settings = {"objective": "masked", "sequence_length": train.length + 2, "tokenizer": tokenizer.name}
     return Data(
         train=MaskedSequences(train, vocabulary, mask_rate, is_fixed=False),
-        test=MaskedSequences(test, vocabulary, mask_rate, is_fixed=True),
-        unaugmented=MaskedSequences(train, vocabulary, mask_rate, is_fixed=True),
+        test=data.test.map(fixed) if isinstance(data.test, NamedSets) else fixed(cast(Sequences, data.test)),
+        unaugmented=fixed(train.evaluated()),
         vocab_size=vocabulary.size,
         notes=(*data.notes, "The objective is BERT's: masked tokens are predicted."),
         preprocessing=settings | {"start_token": start, "end_token": end, "mask_token": mask},

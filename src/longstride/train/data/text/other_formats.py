@@ -20,11 +20,12 @@ _SUFFIXES = {
     "a file of NumPy, torch or pickle": ".npz .pt .pth .safetensors .pkl .pickle",
 }
 _BY_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+LFS_POINTER = "a Git LFS pointer"
 _HEADERS = {
     rb"\x93NUMPY": "a NumPy array",
     rb"PK\x03\x04": "a ZIP archive, as torch.save writes",
     rb"MMIDIDX\0\0": "Megatron's .idx",
-    rb"version https://git-lfs": "a Git LFS pointer",
+    rb"version https://git-lfs": LFS_POINTER,
     rb"\x1f\x8b\x08[\0-\x1f]": "a gzip file",
     rb"BZh\d1AY&SY": "a bzip2 file",
     rb"\xfd7zXZ\0": "an xz file",
@@ -39,6 +40,11 @@ _HEADERS = {
     rb"\{\\rtf1": "an RTF document",
     rb"\x80[\x04\x05]\x95(?s:.{4})\0{4}": "a pickle",
     rb'(?s:.{4})\0{4}\{"[\w.]{3}': "a safetensors file",
+}
+_ADVICE = {
+    ".txt": "plain text. Documents are read from files that end in .txt, .parquet, .arrow, .jsonl, .jsonl.gz or "
+    ".jsonl.zst. Rename the file if it is in such a format, or else convert it.",
+    ".bin": 'token data. Tokens are read from .bin, .ds and .npy files. For documents, set data.name = "text".',
 }
 # An object with its first key, perhaps in a list; or a list of strings.
 _JSON_START = re.compile(r'\s*(?:(?:\[\s*)*\{\s*"(?:[^"\\\n]|\\.)*"\s*:|(?:\[\s*)+")')
@@ -65,11 +71,7 @@ def check_is_plain_text(path: Path, file: TextIOWrapper) -> None:
 
 def _refuse(path: Path, found: str | None, wanted: str) -> None:
     if found is not None:
-        kind, contents = ("text", "documents") if wanted == ".txt" else ("token data", "tokens")
-        raise Misread(
-            f"{path} is {found}, which cannot be read as plain {kind}. Write its {contents} to {wanted} files, and "
-            "point --data at them."
-        )
+        raise Misread(f"{path} is {found}, which cannot be read as {_ADVICE[wanted]}")
 
 
 def by_header(start: bytes) -> str | None:

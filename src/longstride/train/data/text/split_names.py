@@ -31,8 +31,8 @@ class _Name(NamedTuple):
 
     @classmethod
     def along(cls, path: Path) -> list["_Name"]:
-        """The names in a path, from the outermost in."""
-        names, parts = [], path.with_suffix("").parts
+        """The names in a path that has no suffix, from the outermost in."""
+        names, parts = [], path.parts
         for depth, part in enumerate(parts):
             spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", part).lower()
             spaced = re.sub(r"[\W\d_]+", " ", _HASH.sub(" ", spaced))
@@ -49,7 +49,7 @@ class _Name(NamedTuple):
 
 
 def splits_of(paths: Sequence[Path], *, are_shards: bool) -> list[str | None]:
-    """Return each relative path's word for its split, or None.
+    """Return each relative path's word for its split, or None. The paths have no suffixes.
 
     A held-out word anywhere in a shard's name holds it out. A text file may be named after its title, as
     "the-turing-test.txt" is, so there the word must be all of the name or fit the names beside it.

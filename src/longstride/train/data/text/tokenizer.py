@@ -2,9 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import add
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,7 +19,9 @@ BYTES = "bytes"
 _STRETCH = 1 << 16
 # Neighbouring stretches have this many characters in common.
 _OVERLAP = 1024
-# They are joined only where they give at least this many equal tokens in a row.
+# So many stretches go to the tokenizer together, which gives work to all the cores.
+_STRETCHES_AT_ONCE = 64
+# Stretches are joined only where they give at least this many equal tokens in a row.
 _AGREEING_TOKENS = 8
 
 
@@ -101,21 +104,48 @@ class Tokenizer:
             while text := file.read(_STRETCH):
                 yield np.frombuffer(text.encode(), np.uint8)
             return
-        text = file.read(_STRETCH)
-        tokens, yielded, wanted = self._encode(text), 0, _STRETCH
-        while more := file.read(wanted):
-            overlap = text[-_OVERLAP:]
-            following = self._encode(overlap + more)
-            if (joint := _joint(tokens[yielded:], self._encode(overlap), following)) is None:
+        # `tokens` are the tokens of the first `encoded` characters of `text`.
+        text, tokens, encoded, yielded = "", np.empty(0, np.int64), 0, 0
+        for overlap, more, of_overlap, following in self._stretches(file):
+            if (
+                len(text) >= 2 * encoded > 0
+            ):  # Waiting until the text has doubled keeps the total work linear.
+                tokens, encoded = self._encode(text), len(text)
+            joint = (0, 0) if not text else None
+            if text and encoded == len(text):
+                joint = _joint(tokens[yielded:], of_overlap, following)
+            if joint is None:
                 text += more
-                tokens, wanted = self._encode(text), len(text)  # Doubling keeps the total work linear.
             else:
                 yield self._checked(tokens[yielded : yielded + joint[0]])
-                text, tokens, yielded, wanted = overlap + more, following, joint[1], _STRETCH
-        yield self._checked(tokens[yielded:])
+                text, tokens, yielded = overlap + more, following, joint[1]
+                encoded = len(text)
+        yield self._checked((tokens if encoded == len(text) else self._encode(text))[yielded:])
+
+    def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Tokenise short texts, on all the cores."""
+        if self.loaded is None:
+            return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+        return list(map(self._checked, self._encode_all(texts)))
+
+    def _stretches(self, file: TextIO) -> Iterator[tuple[str, str, np.ndarray, np.ndarray]]:
+        """Yield each stretch's overlap and its new text, then the tokens of the overlap and of both together."""
+        last = ""
+        while texts := [text for _ in range(_STRETCHES_AT_ONCE) if (text := file.read(_STRETCH))]:
+            overlaps, last = [text[-_OVERLAP:] for text in (last, *texts[:-1])], texts[-1]
+            tokens = self._encode_all([*overlaps, *map(add, overlaps, texts)])
+            yield from zip(overlaps, texts, tokens[: len(texts)], tokens[len(texts) :], strict=True)
 
     def _encode(self, text: str) -> np.ndarray:
         return np.array(self.loaded(text, add_special_tokens=False, verbose=False)["input_ids"], np.int64)
+
+    def _encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """The same as `_encode` on each text. The tokenizer's back end is faster if it need not track offsets."""
+        encode = getattr(getattr(self.loaded, "backend_tokenizer", None), "encode_batch_fast", None)
+        if encode is None:
+            return list(map(self._encode, texts))
+        self._encode("")  # This turns off any padding and truncation that the back end was saved with.
+        return [np.array(each.ids, np.int64) for each in encode(texts, add_special_tokens=False)]
 
     def _checked(self, tokens: np.ndarray) -> np.ndarray:
         """A pretrained model may lack a few tokens that were added to its tokenizer. `size` is then the model's."""

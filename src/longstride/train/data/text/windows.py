@@ -6,14 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from longstride.train.data.fingerprint import spread
 from longstride.train.data.text.formats import TokenFile
+from longstride.train.data.text.sequences import Sequences
 from longstride.train.support.errors import TrainingError
 
 _BLOCK_TOKENS, _BLOCKS_COMPARED = 4096, 1024
@@ -67,51 +66,31 @@ class Stream:
             row, start = row[len(part) :], start + len(part)
 
 
-@dataclass(frozen=True)
-class Windows:
-    """`count` sequences of `length` tokens, from the `first` sequence of a stream on.
+@dataclass(frozen=True, kw_only=True)
+class Windows(Sequences):
+    """The sequences of a stream, from its `first` sequence on.
 
-    As examples, their targets are the next tokens. Each sequence starts at the last target of the sequence before
-    it, so no token is a target twice. With `is_limited`, only the first `most_evaluated` sequences are offered.
+    Each sequence starts at the last target of the sequence before it, so no token is a target twice.
     """
 
     stream: Stream
-    length: int
-    first: int
-    count: int
-    most_evaluated: int
-    is_limited: bool = False
+    first: int = 0
     repeats_after: int | None = None
     """If it is set, only so many of the sequences differ, and the rest repeat them."""
 
-    def __len__(self) -> int:
-        return min(self.count, self.most_evaluated) if self.is_limited else self.count
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        inputs, targets = self.gather(np.array([range(len(self))[index]]))
-        return inputs[0], targets[0]
-
-    def gather(self, indices: np.ndarray) -> tuple[Tensor, Tensor]:
-        rows = np.empty((len(indices), self.length + 1), np.int64)
-        for row, index in zip(rows, indices.tolist(), strict=True):
-            self.read_into(row, index)
-        return torch.from_numpy(rows[:, :-1].copy()), torch.from_numpy(rows[:, 1:].copy())
-
     def read_into(self, row: np.ndarray, index: int) -> None:
-        """Fill `row` with the tokens from the start of a sequence on."""
         self.stream.read_into(row, (self.first + index % (self.repeats_after or self.count)) * self.length)
 
-    def without_last(self, count: int) -> tuple["Windows", "Windows"]:
-        """Split off the last `count` sequences, and return (kept, held out)."""
+    def without_last(self, count: int) -> tuple[Self, Self]:
         kept = self.count - count
         return replace(self, count=kept), replace(self, first=self.first + kept, count=count)
 
-    def evaluated(self) -> "Windows":
-        return replace(self, is_limited=True)
+    def repeated(self, count: int) -> Self:
+        return replace(self, count=count, repeats_after=len(self))
 
     def fingerprint_parts(self, most: int) -> Iterator[Any]:
         yield self.first
-        yield self.gather(np.array(spread(len(self), most)))
+        yield self.sample(most)
 
     def digest_parts(self) -> Iterator[Any]:
         yield self.length, self.first, self.count, self.stream.digest

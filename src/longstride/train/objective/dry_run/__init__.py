@@ -2,7 +2,7 @@
 
 Each question has a module. `own_loss`: does the model compute a loss itself? `head`: can the loss do without the
 logits? `labels`: must the targets be shifted? `coupling`: is the loss a weighted mean over micro-batches? `joining`:
-if not, where can micro-batches be joined?
+if not, where can micro-batches be joined? `padded`: can examples of unequal length share a micro-batch?
 
 A mismatch between the model, the data and the loss also shows here, before the run has written anything.
 """
@@ -21,12 +21,13 @@ from longstride._structure.autograd_graph import reached_from
 from longstride._structure.observed_heads import observe_output_layers
 from longstride.train.data import Data
 from longstride.train.data.batches import MicroBatch, Splitter
+from longstride.train.data.padding import Padding
 from longstride.train.data.vision.mixing import Mixer
 from longstride.train.model import modes
 from longstride.train.model.buffers import keeping_buffers
 from longstride.train.objective import losses
 from longstride.train.objective.averaging import OverTargets, are_whole_numbers
-from longstride.train.objective.dry_run import coupling, joining
+from longstride.train.objective.dry_run import coupling, joining, padded
 from longstride.train.objective.dry_run.examples import Batch, may_have_ignored_targets, pick_examples
 from longstride.train.objective.dry_run.head import find_call_and_head
 from longstride.train.objective.dry_run.labels import align_labels
@@ -52,6 +53,7 @@ class Findings(NamedTuple):
     """
 
     mixer: Mixer | None
+    padding: Padding | None
     decides_in_python: bool
     notes: list[str]
 
@@ -66,7 +68,7 @@ def dry_run(
         sample: The smallest micro-batch that the run will have, or else two examples.
         splitter: How the run divides its batches among ranks and micro-batches.
     """
-    objective, batches = task.objective, (sample, pick_examples(data.train, recipe.seed))
+    objective, batches = task.objective, (sample, pick_examples(data, recipe.seed))
     sample, examples = map_tensors(lambda tensor: tensor.to(device), batches)
     is_causal_text, may_ignore = data.sequence_length is not None, may_have_ignored_targets(data)
     is_split = splitter.divides(max(recipe.batch_sizes))
@@ -101,14 +103,20 @@ def dry_run(
                 objective.join_point, _ = joining.join_at_output(task, examples)
                 if objective.join_point.layouts:
                     objective.on_whole_batches = batch_metrics
+        padding = padded.checked(data, task, device)
     task.use_head(head)
     task.move_objective_to(device)
 
     by_tokens = is_causal_text or {"tokens": True, "auto": is_shifted, "examples": False}[recipe.average_over]
     is_plain = objective.loss.is_plain_cross_entropy and not objective.call.uses_own_loss
     objective.has_perplexity = is_plain and by_tokens and "perplexity" not in recipe.metrics
-    _check_keys(recipe, task)
+    _check_keys(recipe, task, data)
     notes = []
+    if padding is not None and padding.lengths_differ and splitter.micro_batch_size > 1:
+        padding.check_is_possible()
+        notes.append(
+            "The examples differ in their lengths, so each micro-batch is padded to its longest example."
+        )
     if is_shifted:
         notes.append("The targets are labels as transformers has them: each position predicts the next one.")
     if objective.call.uses_own_loss:
@@ -118,7 +126,7 @@ def dry_run(
             "The loss is computed on whole global batches, as it may couple examples. Several micro-batches then take "
             "a second forward pass each. coupled_loss = false keeps the loss within each micro-batch."
         )
-    return Findings(mixer, decides_in_python, notes)
+    return Findings(mixer, padding, decides_in_python, notes)
 
 
 @torch.no_grad()
@@ -227,7 +235,7 @@ def _try_mixed_targets(task: Task, loss_name: str, prediction: Prediction) -> No
         task.training_loss(prediction, prediction.outputs.float().softmax(1))
 
 
-def _check_keys(recipe: Recipe, task: Task) -> None:
+def _check_keys(recipe: Recipe, task: Task, data: Data) -> None:
     """Refuse the recipe's keys that this objective cannot serve."""
     scores = [*task.objective.measures, *(["perplexity"] if task.objective.has_perplexity else [])]
     if not any(parameter.requires_grad for parameter in task.parameters()):
@@ -241,6 +249,7 @@ def _check_keys(recipe: Recipe, task: Task) -> None:
             "noise_scale compares the gradients of single examples, and a loss that couples examples has none. Set "
             "noise_scale = false, or coupled_loss = false."
         )
-    scores += [f"train_{name}" for name in scores if recipe.eval_train]
+    prefixes = [*(f"{name}/" for name in data.test_sets if name), *(["train_"] if recipe.eval_train else [])]
+    scores += [prefix + name for prefix in prefixes for name in scores]
     if recipe.best_metric not in (None, *scores):
         raise TrainingError(unknown("best_metric", recipe.best_metric, scores))

@@ -52,17 +52,17 @@ def find_own_loss(
     return ModelCall(passes if penalties_need_labels else plain.passes, shifts, penalties=penalties)
 
 
-def _keywords_of(model: nn.Module) -> set[str]:
+def keywords_of(model: nn.Module) -> set[str]:
     """A wrapper around one module, as from peft or `torch.compile`, is assumed to pass its keyword arguments on."""
     if isinstance(model, torch.jit.ScriptModule):
         return set()
     parameters, children = inspect.signature(model.forward).parameters, list(model.children())
     passes_on = len(children) == 1 and any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return set(parameters) | (_keywords_of(children[0]) if passes_on else set())
+    return set(parameters) | (keywords_of(children[0]) if passes_on else set())
 
 
 def _way_to_pass_targets(model: nn.Module, inputs: Any, targets: Any) -> Any:
-    parameters = _keywords_of(model)
+    parameters = keywords_of(model)
     if "return_loss" in parameters:
         return "return_loss"
     if isinstance(targets, dict):

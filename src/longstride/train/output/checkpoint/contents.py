@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -15,7 +15,7 @@ from longstride.train.data.identity import DataIdentity
 from longstride.train.distributed.cluster import Cluster
 from longstride.train.distributed.tensors import broadcast_into
 from longstride.train.model.weights import misfit
-from longstride.train.output.checkpoint import checks, migrations, shards
+from longstride.train.output.checkpoint import checks, frozen, migrations, shards
 from longstride.train.output.checkpoint.placeholders import (
     Keys,
     empty_on_host,
@@ -30,7 +30,7 @@ from longstride.train.support.storage import load_lazily, read_tensors
 from longstride.train.update.average import WeightAverage
 from longstride.train.update.updater import Updater
 
-ONE_FILE, SHARDED = 1, 2  # The format versions.
+ONE_FILE, SHARDED, FROZEN_APART = 1, 2, 3  # The format versions.
 _REQUIRED = {"recipe", "progress", "train_examples", "model", "average", "optimizer", "scaler"}
 _DATA_KEYS = {*DataIdentity.KEYS, *migrations.FORMER_DATA_KEYS}
 _LARGE = ("model", "average", "optimizer")
@@ -68,6 +68,13 @@ class Parts(NamedTuple):
             "noise": state_of(self.noise),
         }
 
+    def frozen_tensors(self, contents: dict[str, Any]) -> dict[str, dict[str, Tensor]]:
+        """Pick the frozen weights out of this run's `state_dict`, part by part."""
+        names = frozen.names_in({"model": self.model, "loss": self.loss})
+        if names and self.average is not None:
+            names["average"] = names["model"]
+        return {part: {name: contents[part][name] for name in names[part]} for part in names}
+
     def labelled_tensors(self, buffers: tuple[str, ...]) -> dict[str, Tensor]:
         """The parameters, their averages, the optimizer's state, and the buffers whose names end in `buffers`."""
 
@@ -84,7 +91,33 @@ class Parts(NamedTuple):
 
 def with_shards(contents: dict[str, Any], record: shards.Record) -> dict[str, Any]:
     """Turn contents that have placeholders for their sharded tensors into format 2."""
-    return contents | {"format_version": SHARDED, "shards": record}
+    return contents | {"format_version": max(SHARDED, contents["format_version"]), "shards": record}
+
+
+def without_frozen(contents: dict[str, Any], record: frozen.Record) -> dict[str, Any]:
+    """Put placeholders in the place of the weights that the record's file holds. That gives format 3."""
+    emptied = {
+        part: contents[part] | {name: placeholder_for(contents[part][name]) for name in names}
+        for part, names in record["digests"].items()
+    }
+    return contents | emptied | {"format_version": FROZEN_APART, "frozen": record}
+
+
+def file_of_frozen(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """The contents of a file of frozen weights. Like a checkpoint, that file may have a folder of shards."""
+    return {"format_version": FROZEN_APART, "tensors": tensors}
+
+
+def needed_by(path: Path) -> set[Path]:
+    """The file of frozen weights, and the folder of shards, that a file names. A damaged file names nothing."""
+    needed = set()
+    with suppress(Exception):  # A damaged file can raise anything.
+        saved = load_lazily(path)
+        if "shards" in saved:
+            needed.add(shards.folder_of(path, saved["shards"]))
+        if "frozen" in saved:
+            needed.add(path.with_name(saved["frozen"]["file"]))
+    return needed
 
 
 def is_checkpoint(saved: Any) -> bool:
@@ -99,10 +132,11 @@ class Checkpoint:
     path: Path
     _contents: dict[str, Any]
     advice: str = ""
+    _frozen_shards: shards.Record | None = field(default=None, kw_only=True)
 
     @classmethod
     def read(cls, path: Path, advice: str) -> Self:
-        return cls.from_contents(path, read_tensors(path, advice), advice)
+        return cls.from_contents(path, read_tensors(path, advice), advice).with_frozen_weights()
 
     @classmethod
     def peek(cls, path: Path) -> Self | None:
@@ -113,13 +147,26 @@ class Checkpoint:
 
     @classmethod
     def from_contents(cls, path: Path, saved: Any, advice: str = "") -> Self:
-        if is_checkpoint(saved) and (version := saved["format_version"]) > SHARDED:
+        if is_checkpoint(saved) and (version := saved["format_version"]) > FROZEN_APART:
             raise TrainingError(
-                f"{path} has format version {version}, and this longstride reads up to {SHARDED}. Upgrade longstride."
+                f"{path} has format version {version}, and this longstride reads up to {FROZEN_APART}. "
+                "Upgrade longstride."
             )
         if not is_checkpoint(saved) or not saved.keys() >= _REQUIRED:
             raise TrainingError(f"{path} is not a checkpoint of longstride train. {advice}".rstrip())
         return cls(path, migrations.upgraded(saved), advice)
+
+    def with_frozen_weights(self) -> Self:
+        """Read the file of frozen weights, if the checkpoint has such a file."""
+        if (record := self._contents.get("frozen")) is None:
+            return self
+        advice = f"{self.path.name} needs that file, which holds its frozen weights."
+        saved = read_tensors(self.path.with_name(record["file"]), advice)
+        filled = {
+            part: self._contents[part] | {name: saved["tensors"][digest] for name, digest in digests.items()}
+            for part, digests in record["digests"].items()
+        }
+        return replace(self, _contents=self._contents | filled, _frozen_shards=saved.get("shards"))
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -164,8 +211,7 @@ class Checkpoint:
     def evaluated_weights(self, model: nn.Module) -> dict[str, Any]:
         """The weight average, or the weights if the run had no average. Shards may be read into `model`'s memory."""
         part = "average" if self._contents["average"] else "model"
-        if self.shards_folder is not None:
-            shards.verify(self.path, self._contents["shards"])
+        self._verify_shards()
         return self._read_weights(part, model, Cluster(torch.device("cpu")))
 
     def load_into(self, parts: Parts, cluster: Cluster, *, is_new_run: bool, has_new_loss: bool) -> None:
@@ -181,8 +227,7 @@ class Checkpoint:
             raise TrainingError(f"{self.path} does not fit the model: {problem}.")
         if self.shards_folder is not None:
             with cluster.fail_on_all_ranks():
-                own_share = slice(cluster.rank, None, cluster.world_size)
-                shards.verify(self.path, saved["shards"], self.advice, own_share)
+                self._verify_shards(slice(cluster.rank, None, cluster.world_size))
 
         restarts_loss = not self._load_loss(parts.loss, is_new_run, has_new_loss)
         parts.model.load_state_dict(self._read_weights("model", parts.model, cluster))
@@ -198,6 +243,14 @@ class Checkpoint:
         if self.shards_folder is None and cluster.world_size > 1:
             wanted, got = (checks.labelled(*map(each.get, _LARGE)) for each in (saved, parts.state_dict()))
             checks.check_ranks_have_loaded(wanted, got, cluster)
+
+    def _verify_shards(self, share: slice = slice(None)) -> None:
+        if self.shards_folder is not None:
+            shards.verify(self.path, self._contents["shards"], self.advice, share)
+        if (
+            self._frozen_shards is not None
+        ):  # All the run's checkpoints need these shards, so the advice is no help.
+            shards.verify(self.path, self._frozen_shards, share=share)
 
     def _load_optimizer(self, updater: Updater, cluster: Cluster, **choices: bool) -> None:
         def memory_for(keys: Keys, saved: Tensor) -> Tensor:
@@ -238,10 +291,16 @@ class Checkpoint:
     ) -> dict[str, Any]:
         """Return a part of the checkpoint. A tensor that must be fetched goes into the memory from `memory_for`."""
         folder, from_shards = self.shards_folder, {}
+        from_frozen: dict[Keys, Tensor] = {}
+        digests = self._contents["frozen"]["digests"].get(part, {}) if "frozen" in self._contents else {}
 
         def fetch(keys: Keys, value: Any) -> Any:
             if folder is not None and isinstance(value, Tensor) and value.is_meta:
-                value = from_shards[(part, *keys)] = memory_for(keys, value)
+                value = memory_for(keys, value)
+                if keys[0] in digests:
+                    from_frozen["tensors", digests[keys[0]]] = value
+                else:
+                    from_shards[(part, *keys)] = value
             elif is_large(value) and cluster.world_size > 1:
                 broadcast_into(target := memory_for(keys, value), value, cluster)
                 return target
@@ -251,6 +310,8 @@ class Checkpoint:
         if folder is not None:
             with cluster.fail_on_all_ranks():
                 shards.read(folder, from_shards)
+                if self._frozen_shards is not None:
+                    shards.read(shards.folder_of(self.path, self._frozen_shards), from_frozen)
         return state
 
 

@@ -4,8 +4,8 @@ import re
 import shutil
 from pathlib import Path
 
-from longstride.train.output.checkpoint import shards
-from longstride.train.output.checkpoint.contents import Checkpoint
+from longstride.train.output.checkpoint import frozen, shards
+from longstride.train.output.checkpoint.contents import needed_by
 from longstride.train.support.storage import PARTIAL
 
 CHECKPOINTS, BEST = "checkpoints", "best.pt"
@@ -23,16 +23,22 @@ def list_checkpoints(checkpoints: Path) -> list[Path]:
 
 
 def remove_old(checkpoints: Path, keep: int) -> None:
-    """Remove all but the latest checkpoints, what a killed save has left, and the shards that no file names."""
-    partials = _matching(checkpoints, f"({_NAME}|{re.escape(BEST)}){re.escape(PARTIAL)}")
+    """Remove all but the latest checkpoints, what a killed save has left, and what no checkpoint needs any more."""
+    partials = _matching(checkpoints, f"({_NAME}|{re.escape(BEST)}|{frozen.NAME}){re.escape(PARTIAL)}")
     for path in filter(Path.is_file, [*list_checkpoints(checkpoints)[:-keep], *partials]):
         path.unlink()
+    # A file of frozen weights may have shards, so those files go first.
+    for path in _unneeded(checkpoints, list(filter(Path.is_file, _matching(checkpoints, frozen.NAME)))):
+        path.unlink()
     folders = _matching(checkpoints, shards.PREFIX + "[0-9]{8,}-[0-9]+")
-    if folders := [path for path in folders if path.is_dir() and not path.is_symlink()]:
-        in_use = {each.shards_folder for each in map(Checkpoint.peek, checkpoints.glob("*.pt")) if each}
-        for folder in folders:
-            if folder not in in_use:
-                shutil.rmtree(folder)
+    for folder in _unneeded(
+        checkpoints, [path for path in folders if path.is_dir() and not path.is_symlink()]
+    ):
+        shutil.rmtree(folder)
+
+
+def _unneeded(checkpoints: Path, paths: list[Path]) -> set[Path]:
+    return set(paths).difference(*map(needed_by, checkpoints.glob("*.pt"))) if paths else set()
 
 
 def _matching(checkpoints: Path, pattern: str) -> list[Path]:

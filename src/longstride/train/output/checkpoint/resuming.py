@@ -13,7 +13,7 @@ from longstride.train.output.checkpoint.files import BEST, CHECKPOINTS, list_che
 from longstride.train.output.progress import Progress
 from longstride.train.output.weights import WEIGHTS_FILE
 from longstride.train.recipe.changes import differences
-from longstride.train.recipe.keys import Mark, Recipe, keys_with
+from longstride.train.recipe.keys import Mark, Recipe, has_mark
 from longstride.train.recipe.schedule import ScheduleFunction
 from longstride.train.recipe.timeline import Timeline
 from longstride.train.support.errors import TrainingError
@@ -117,7 +117,7 @@ def _own(paths: list[Path], recipe: Recipe) -> StartingPoint:
     checkpoint = Checkpoint.read(paths[-1], advice)
     recipe = _keeping_mean_of(checkpoint.recipe, recipe)
     changes = differences(checkpoint.recipe, recipe)
-    if refused := [change for key, change in changes.items() if key not in keys_with(Mark.MAY_CHANGE)]:
+    if refused := [change for key, change in changes.items() if not has_mark(key, Mark.MAY_CHANGE)]:
         folder = checkpoint.path.parents[1]
         raise TrainingError(
             f"{folder} holds a run with a different recipe: {'; '.join(refused)}. Restore those values to resume "
@@ -125,7 +125,7 @@ def _own(paths: list[Path], recipe: Recipe) -> StartingPoint:
         )
 
     progress = checkpoint.progress
-    if changes.keys() & keys_with(Mark.CHANGES_SCORES):
+    if any(has_mark(key, Mark.CHANGES_SCORES) for key in changes):
         progress.scored_at = None
     # best.pt is from a later update if the later checkpoints are lost or deleted. Its score is still the best.
     if (best := Checkpoint.peek(checkpoint.path.with_name(BEST))) and best.progress.step > progress.step:

@@ -58,7 +58,9 @@ def split(contents: dict[str, Any]) -> tuple[dict[str, Any], dict[Keys, Tensor]]
             sharded[keys] = empty_on_host(value, value)
             _torch.local_shard(sharded[keys]).copy_(_torch.local_shard(value).detach())
             return placeholder_for(value)
-        return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+        return (
+            value.detach().to("cpu", copy=True) if isinstance(value, Tensor) and not value.is_meta else value
+        )
 
     return map_entries(copy, contents), sharded
 

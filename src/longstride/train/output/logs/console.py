@@ -22,10 +22,11 @@ def say(text: str) -> None:
 
 
 def format_scores(scores: dict[str, float]) -> str:
+    """Counts are left out, and so is the perplexity of each named test set."""
     return "  ".join(
         f"{name} {value:.2%}" if name.endswith("accuracy") else f"{name} {value:.4f}"
         for name, value in scores.items()
-        if not name.endswith("examples")
+        if not name.endswith(("examples", "/perplexity"))
     )
 
 

@@ -18,6 +18,8 @@ def save_curves(records: list[dict[str, Any]], split: str, path: Path) -> None:
         "examples": {"noise_scale": "noise scale", "batch_size": "batch size"},
     }
     logged = {key for record in records for key in record}
+    for name in ("loss", "accuracy"):
+        panels[name] |= {key: key.rpartition("/")[0] for key in sorted(logged) if key.endswith(f"/{name}")}
     panels = {title: curves for title, curves in panels.items() if logged & curves.keys()}
     figure = Figure(figsize=(4 * len(panels), 3.2), layout="constrained")
     for number, (title, curves) in enumerate(panels.items(), start=1):

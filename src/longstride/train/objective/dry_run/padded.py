@@ -1,0 +1,78 @@
+"""Finds out how a model takes padded examples, and whether the padding changes anything that is trained."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from longstride.train.data import Data
+from longstride.train.data.fingerprint import describe_example
+from longstride.train.data.padding import Padding, collate, shapes_of
+from longstride.train.model.language import are_close, zero_weights_randomized
+from longstride.train.model.pretrained import transformers_model_in
+from longstride.train.objective.dry_run.own_loss import keywords_of
+from longstride.train.objective.task import Task
+from longstride.train.support.errors import describe
+from longstride.train.support.trees import map_tensors, tensors_of
+
+
+def suit_to_model(data: Data, task: Task) -> Data:
+    """Give the data's padding the model's padding token, and an `attention_mask` if the model takes a mask."""
+    if data.padding is None:
+        return data
+    inner = transformers_model_in(task.model)
+    token = None if inner is None else getattr(inner.config.get_text_config(), "pad_token_id", None)
+    fields = data.padding.longest.keys()
+    # With a mask, transformers would ignore the documents that `position_ids` mark.
+    has_own = bool(fields & {(0, "attention_mask"), (0, "position_ids")})
+    adds_mask = not has_own and {"input_ids", "attention_mask"} <= keywords_of(task.model)
+    token = token if isinstance(token, int) and token >= 0 else 0
+    return replace(data, padding=replace(data.padding, token=token, adds_mask=adds_mask))
+
+
+def checked(data: Data, task: Task, device: torch.device) -> Padding | None:
+    """Run an example with padding and without. Return the data's padding, with any obstacle that this shows."""
+    if (padding := data.padding) is None:
+        return None
+    if any(hasattr(module, "running_mean") and module.training for module in task.train().model.modules()):
+        return replace(padding, obstacle="batch norm would count the padding")
+    example = describe_example(data.train, padding.shortest or 0, lambda example: example, None)
+    example = padding.changed(example, lambda _, values: values)
+    shapes = shapes_of(example)
+    if all(shapes[field][0] >= length for field, length in padding.longest.items()):
+        # The end is kept, since the targets of a prompt at the start may all be ignored.
+        example = padding.changed(example, lambda _, values: values[len(values) // 2 :])
+    try:
+        batches = collate([example]), padding.padded([example], padding.longest)
+        with zero_weights_randomized(task.model):
+            obstacle = _difference(task.eval(), *map_tensors(lambda each: each.to(device), batches))
+    except Exception as error:
+        obstacle = f"a trial with padding has failed ({describe(error)})"
+    task.train()
+    return replace(padding, obstacle=obstacle)
+
+
+def _difference(task: Task, alone: Any, padded: Any) -> str | None:
+    predictions = [task.predict(*batch) for batch in (alone, padded)]
+    for short, long in zip(*(tensors_of(each.outputs) for each in predictions), strict=True):
+        if short.is_floating_point() and not are_close(
+            short, long[tuple(map(slice, short.shape))], task.dtype
+        ):
+            return "the padding changes the model's outputs. The model must leave it out, as by an attention_mask"
+    if any(
+        each.is_floating_point() and each.shape != other.shape
+        for each, other in zip(*map(tensors_of, (alone[1], padded[1])), strict=True)
+    ):
+        return "only targets that are whole numbers can be ignored"
+    for name in task.objective.measures:
+        scores = (
+            task.score([name], each, batch[1])[name]
+            for each, batch in zip(predictions, (alone, padded), strict=True)
+        )
+        means: list[Tensor] = [total / max(1, float(weight)) for total, weight in scores]
+        # Rounding may change which class an accuracy sees first. The built-in measures do leave out ignored targets.
+        is_known = task.objective.measures[name].is_built_in and name != "loss"
+        if not is_known and not are_close(means[0], means[1], task.dtype):
+            return f"the padding changes the {name}, which must leave out the targets of -100"
+    return None
