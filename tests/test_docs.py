@@ -1,5 +1,6 @@
 """The manual's code runs, its recipes load, its commands parse, and its links lead somewhere."""
 
+import json
 import re
 import runpy
 import shlex
@@ -108,6 +109,23 @@ def test_the_recipe_with_your_own_code_trains(longstride, tmp_path, monkeypatch)
     (tmp_path / "mine.py").write_text(blocks(page, "python")[-1])
     (tmp_path / "own.toml").write_text(blocks(page, "toml")[-1])
     assert "largest_error 0.0" in longstride("train", "own.toml").splitlines()[-2]
+
+
+def test_the_contrastive_example_learns_and_does_not_depend_on_its_micro_batches(
+    longstride, tmp_path, monkeypatch
+):
+    page = ROOT / "docs" / "contrastive.md"
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "simclr.py").write_text(python_of(page))
+    (tmp_path / "simclr.toml").write_text(*blocks(page, "toml"))
+
+    def scores(name, *flags):
+        longstride("train", "simclr.toml", "--out", name, *flags)
+        return json.loads((tmp_path / name / "result.json").read_text())
+
+    whole = scores("whole", "--set", "max_steps=3", "--set", "micro_batch_size=512")
+    assert scores("split", "--set", "max_steps=3")["loss"] == pytest.approx(whole["loss"], rel=1e-5)
+    assert scores("split")["partner_is_nearest"] > 2 * whole["partner_is_nearest"]
 
 
 @for_pages(lambda page: any("longstride " in block for block in blocks(page, "sh")))

@@ -18,7 +18,7 @@ from longstride.optim.routing import muon_groups
 from longstride.optim.sgd import SGD
 from longstride.scheduler import Scheduler
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "LAMB",
