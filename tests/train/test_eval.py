@@ -52,8 +52,7 @@ def test_sharded_safetensors_load_from_their_folder_or_their_index(longstride, t
     (model := transformers.LlamaForCausalLM(config)).save_pretrained("model", max_shard_size=300)
     shards, tokens = sorted(tmp_path.glob("model/*.safetensors")), torch.arange(17)[None]
     assert len(shards) > 2
-    for name in ("train.bin", "val.bin"):
-        files.llmc(tmp_path / "tokens", tokens[0], name)
+    files.llmc(tmp_path / "tokens", tokens[0], "val.bin")  # There need be nothing to train on.
     recipe = table(
         data={"name": "tokens", "path": "tokens", "vocab_size": 32, "sequence_length": 16},
         model={"name": "transformers.LlamaForCausalLM", "tie_word_embeddings": True, **LLAMA},

@@ -29,7 +29,7 @@ from longstride.train.output.logs.metrics import METRICS_FILE, MetricsLog, Track
 from longstride.train.output.logs.mlperf_log import MLPERF_FILE, MlperfLog, rewind_log
 from longstride.train.output.logs.reporter import Reporter
 from longstride.train.recipe.file import to_toml
-from longstride.train.recipe.keys import Recipe
+from longstride.train.recipe.keys import OptimizerTable, Recipe, Table
 from longstride.train.recipe_data import data_for, data_state_of
 from longstride.train.run import Run, build_run
 from longstride.train.summary import announce, remove_results, report_scores, write_results
@@ -172,11 +172,16 @@ def score(
 def _build_for_scoring(
     recipe: Recipe, weights: Path, saved: Mapping[str, Any] | None, cluster: Cluster
 ) -> Run:
+    """Replace the keys that concern only training, so that none of them can refuse the data or the device."""
     changes: dict[str, Any] = dict.fromkeys(("noise_scale", "cuda_graphs"), False)
-    changes |= {"init_weights": str(weights), "best_metric": None, "weight_average": None}
-    recipe = recipe.model_copy(update=changes)
+    changes |= dict.fromkeys(
+        ("epochs", "best_metric", "target_accuracy", "weight_average", "mixup", "cutmix")
+    )
+    changes |= {"steps": 1, "batch_size": recipe.batch_sizes[-1], "last_batch": "keep", "reference_model": {}}
+    changes |= {"optimizer": OptimizerTable(name="sgd", lr=0), "schedule": Table(name="constant")}
+    recipe = recipe.model_copy(update=changes | {"init_weights": str(weights)})
     with cluster.fail_on_all_ranks():
-        data = data_for(recipe, saved)
+        data = data_for(recipe, saved, only_scores=True)
     return build_run(recipe, data, cluster, only_scores=True)
 
 

@@ -31,14 +31,18 @@ from longstride.train.support import plugins
 from longstride.train.support.errors import TrainingError, describe
 
 
-def data_for(recipe: Recipe, saved: Mapping[str, Any] | None = None) -> Data:
+def data_for(recipe: Recipe, saved: Mapping[str, Any] | None = None, *, only_scores: bool = False) -> Data:
     """Load the data.
 
     If the run continues from a checkpoint, `saved` is the state of its `DataIdentity`. The run then keeps the
     preparation that it began with.
     """
+    expectations = ModelExpectations(recipe, saved)
+    expectations.needs_training_set = (
+        not only_scores or recipe.eval_train or recipe.data.validation is not None
+    )
     with explaining_misreads(has_checkpoint=saved is not None):
-        return load_data(recipe.data, ModelExpectations(recipe, saved))
+        return load_data(recipe.data, expectations)
 
 
 def is_tokenized(recipe: Recipe) -> bool:

@@ -124,7 +124,7 @@ def counting_padding(outputs, targets):
             MeanOfTokens(20, 2),
             [(row, 1) for row in rows([6, 2, *[6] * 38])],
             {},
-            "changes the model's outputs",
+            "was not tried on padding",
         ),
         (
             nn.Embedding(20, 20),

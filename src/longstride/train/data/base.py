@@ -110,6 +110,8 @@ class Expectations:
 
     saved_text: Mapping[str, Any] = {}
     """If the run continues from a checkpoint: what `DataIdentity` has recorded there about the text."""
+    needs_training_set = True
+    """If not, a data set may spare itself the reading of its training files."""
 
     @property
     def reads_files_as_released(self) -> bool:

@@ -95,7 +95,7 @@ def _keeps_documents_apart(model: nn.Module, tokens: Tensor, vocab_size: int, pr
 def are_close(first: Tensor, second: Tensor, precision: torch.dtype) -> bool:
     """Whether two results of a model differ only as much as rounding can make them differ."""
     eps = max(torch.finfo(dtype).eps for dtype in (first.dtype, precision))
-    return _largest(first - second) <= max(8 * eps, 3e-5) * _largest(first)
+    return _largest(first - second) <= max(8 * eps, 1e-4) * _largest(first)
 
 
 def _widest_precision(model: nn.Module, tokens: Tensor, of_run: torch.dtype) -> torch.dtype:

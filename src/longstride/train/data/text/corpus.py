@@ -51,9 +51,11 @@ def find_text(root: Path, has_documents: Callable[[Path], bool], *, as_released:
         elif path.suffix.lower() == ".txt":
             texts.append(path)
         else:
-            (tables if rows.format_of(path) and not as_released else others).append(path)
+            (tables if rows.format_of(path) else others).append(path)
 
     about = [path for path in texts if path.stem.lower() in _ABOUT_THE_DATA]
+    if as_released and len(about) < len(texts):
+        tables, others = [], others + tables
     # Plain `.json` is mostly the suffix of settings. And small tables beside text files mostly describe those files.
     describe_texts = len(about) < len(texts) and _size_of(tables) < _size_of(texts)
     doubtful = [path for path in tables if describe_texts or path.suffix.lower() == ".json"]
@@ -63,9 +65,8 @@ def find_text(root: Path, has_documents: Callable[[Path], bool], *, as_released:
         tables = [path for path in tables if path not in no_documents]
     if tables:
         skipped["about the data"], texts = list(about), [path for path in texts if path not in about]
-    elif (
-        about and about == texts
-    ):  # A README is not the corpus if the corpus lies beside it in another format.
+    elif about and about == texts:
+        # A README is not the corpus if the corpus lies beside it in another format.
         for path in others:
             other_formats.check_suffix(path, ".txt")
     skipped["not a format of documents"] = list(others)

@@ -40,11 +40,8 @@ class Cutter:
         """A single source that has no name is not a mixture."""
         weights = {name: Fraction(str(source.weight)) for name, source in sources.items() if source.weight}
         if not weights:
-            raise TrainingError("Every weight in data.sources is 0, so there is nothing to train on.")
-        for corpus in (sources[name].corpus for name in weights if not sources[name].corpus.train):
             raise TrainingError(
-                f"All the data in {corpus.folder} is held out by its name: {listed(corpus.held_out, corpus.folder)}. "
-                "Add some to train on, or give the path of one file."
+                "Every weight in data.sources is 0. The overall loss needs a source with a weight."
             )
         # The end of the training tokens stays where it was when the run began.
         first_eval_tokens = self.eval_tokens and (
@@ -52,9 +49,9 @@ class Cutter:
         )
         parts, tests, notes = [], {}, []
         for name, source in sources.items():
-            windows, tests[name], note = self._split(source, first_eval_tokens)
+            windows, tests[name], note = self._split(source, first_eval_tokens, expects.needs_training_set)
             notes += [f"{name}: {each}" if name else each for each in (note, *source.corpus.notes)]
-            if windows is not None:
+            if source.weight:
                 parts.append(Part(name, weights[name] / sum(weights.values()), windows))
 
         is_single = "" in sources
@@ -77,29 +74,32 @@ class Cutter:
             ),
         )
 
-    def _split(self, source: Source, most_held_out: int | None) -> tuple[Windows | None, Windows, str]:
-        """The test set is the held-out files, or else the end of the training tokens. Also return a note."""
+    def _split(self, source: Source, most_held_out: int | None, trains: bool) -> tuple[Windows, Windows, str]:
+        """Return the training set, the test set and a note. The test set is the held-out files, or else the end.
+
+        Where no training set is needed, its files are not read, and the test set stands in for it.
+        """
         corpus, length = source.corpus, self.length
-        if not source.weight:
-            test = self._windows(source, scored := corpus.held_out or corpus.train, at_least=1).evaluated()
-            return (
-                None,
-                test,
-                f"Only evaluating, on {len(test) * length:,} tokens of {listed(scored, corpus.folder)}.",
+        scored = listed(corpus.held_out or corpus.train, corpus.folder)
+        if not source.weight or (corpus.held_out and not trains):
+            train = test = self._windows(source, corpus.held_out or corpus.train, at_least=1)
+        elif not corpus.train:
+            raise TrainingError(
+                f"All the data in {corpus.folder} is held out by its name: {scored}. Add some to train on, or give "
+                "the path of one file."
             )
-        if corpus.held_out:
-            train, test = (
-                self._windows(source, each, at_least=1) for each in (corpus.train, corpus.held_out)
-            )
+        elif corpus.held_out:
+            train, test = (self._windows(source, each, 1) for each in (corpus.train, corpus.held_out))
         else:
             whole = self._windows(source, corpus.train, at_least=2)
             count = min(round(_TEST_SHARE * len(whole)), (most_held_out or sys.maxsize) // length)
             train, test = whole.without_last(max(1, count))
-        note = (
-            f"Training on {len(train) * length:,} tokens of {listed(corpus.train, corpus.folder)}, and evaluating on "
-            f"{len(test.evaluated()) * length:,} of {listed(corpus.held_out, corpus.folder) or 'its end'}."
-        )
-        return train, test.evaluated(), note
+            scored = "its end" if trains else f"the end of {scored}"
+        test = test.evaluated()
+        if not (trains and source.weight):
+            return train, test, f"Evaluating on {len(test) * length:,} tokens of {scored}."
+        trained = f"{len(train) * length:,} tokens of {listed(corpus.train, corpus.folder)}"
+        return train, test, f"Training on {trained}, and evaluating on {len(test) * length:,} of {scored}."
 
     def _windows(self, source: Source, paths: list[Path], at_least: int) -> Windows:
         # Next-token training needs one token after the last sequence, as that sequence's last target.

@@ -1,16 +1,16 @@
 """Finds out how a model takes padded examples, and whether the padding changes anything that is trained."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from longstride.train.data import Data
 from longstride.train.data.fingerprint import describe_example
 from longstride.train.data.padding import Padding, collate, shapes_of
+from longstride.train.model.gpt import GPT
 from longstride.train.model.language import are_close, zero_weights_randomized
 from longstride.train.model.pretrained import transformers_model_in
+from longstride.train.objective.dry_run.examples import Batch
 from longstride.train.objective.dry_run.own_loss import keywords_of
 from longstride.train.objective.task import Task
 from longstride.train.support.errors import describe
@@ -37,6 +37,12 @@ def checked(data: Data, task: Task, device: torch.device) -> Padding | None:
         return None
     if any(hasattr(module, "running_mean") and module.training for module in task.train().model.modules()):
         return replace(padding, obstacle="batch norm would count the padding")
+    # A user's own code may fail on a length that it never meets. On a GPU, such a failure can end the process.
+    is_known_model = isinstance(task.model, GPT) or transformers_model_in(task.model) is not None
+    has_known_measures = all(each.is_built_in for each in task.objective.measures.values())
+    if not (padding.lengths_differ or (is_known_model and has_known_measures)):
+        obstacle = "the examples sampled at the start had one length, so your code was not tried on padding"
+        return replace(padding, obstacle=obstacle)
     example = describe_example(data.train, padding.shortest or 0, lambda example: example, None)
     example = padding.changed(example, lambda _, values: values)
     shapes = shapes_of(example)
@@ -53,26 +59,21 @@ def checked(data: Data, task: Task, device: torch.device) -> Padding | None:
     return replace(padding, obstacle=obstacle)
 
 
-def _difference(task: Task, alone: Any, padded: Any) -> str | None:
-    predictions = [task.predict(*batch) for batch in (alone, padded)]
-    for short, long in zip(*(tensors_of(each.outputs) for each in predictions), strict=True):
-        if short.is_floating_point() and not are_close(
-            short, long[tuple(map(slice, short.shape))], task.dtype
-        ):
+def _difference(task: Task, alone: Batch, padded: Batch) -> str | None:
+    """Say what the padding of an example changes, as a phrase that follows "because"."""
+    before, after = task.predict(*alone), task.predict(*padded)
+    for short, long in zip(tensors_of(before.outputs), tensors_of(after.outputs), strict=True):
+        start = long[tuple(map(slice, short.shape))]
+        if short.is_floating_point() and not are_close(short, start, task.dtype):
             return "the padding changes the model's outputs. The model must leave it out, as by an attention_mask"
-    if any(
-        each.is_floating_point() and each.shape != other.shape
-        for each, other in zip(*map(tensors_of, (alone[1], padded[1])), strict=True)
-    ):
-        return "only targets that are whole numbers can be ignored"
-    for name in task.objective.measures:
-        scores = (
-            task.score([name], each, batch[1])[name]
-            for each, batch in zip(predictions, (alone, padded), strict=True)
-        )
-        means: list[Tensor] = [total / max(1, float(weight)) for total, weight in scores]
-        # Rounding may change which class an accuracy sees first. The built-in measures do leave out ignored targets.
-        is_known = task.objective.measures[name].is_built_in and name != "loss"
-        if not is_known and not are_close(means[0], means[1], task.dtype):
+    for short, long in zip(tensors_of(alone[1]), tensors_of(padded[1]), strict=True):
+        if short.is_floating_point() and short.shape != long.shape:
+            return "only targets that are whole numbers can be ignored"
+    for name, measure in task.objective.measures.items():
+        if name != "loss" and measure.is_built_in:  # Rounding alone can change an accuracy.
+            continue
+        scores = task.score([name], before, alone[1])[name], task.score([name], after, padded[1])[name]
+        first, second = (total / max(1, float(weight)) for total, weight in scores)
+        if not are_close(first, second, task.dtype):
             return f"the padding changes the {name}, which must leave out the targets of -100"
     return None
