@@ -50,7 +50,8 @@ def checked(data: Data, task: Task, device: torch.device) -> Padding | None:
         # The end is kept, since the targets of a prompt at the start may all be ignored.
         example = padding.changed(example, lambda _, values: values[len(values) // 2 :])
     try:
-        batches = collate([example]), padding.padded([example], padding.longest)
+        # A loss that compares examples may fail on a single example.
+        batches = collate([example] * 2), padding.padded([example] * 2, padding.longest)
         with zero_weights_randomized(task.model):
             obstacle = _difference(task.eval(), *map_tensors(lambda each: each.to(device), batches))
     except Exception as error:
