@@ -8,7 +8,7 @@ from longstride.train.output.logs.console import say
 from longstride.train.support.errors import TrainingError
 from longstride.tune.folder import command_folder
 from longstride.tune.sweep import migration, report, widening
-from longstride.tune.sweep.grid import Grid
+from longstride.tune.sweep.grid import Grid, check_mixtures_are_comparable
 from longstride.tune.sweep.runner import GridRunner
 from longstride.tune.sweep.standings import Standings, mean_of
 
@@ -24,6 +24,7 @@ def sweep(grid: Grid, out: Path | None, by: str | None, jobs: int, widen: Sequen
     by = None if by == "none" else by
     grid, widen = grid._replace(defaults=migration.old_defaults(out)), list(dict.fromkeys(widen))
     points = grid.points()
+    check_mixtures_are_comparable(points, by)
     for key in widen:
         widening.check_key(key, by, grid, points)
 

@@ -109,6 +109,27 @@ def parse_axes(options: Sequence[str]) -> dict[str, list[str]]:
     return axes
 
 
+def check_mixtures_are_comparable(points: Sequence[GridPoint], by: str | None) -> None:
+    """A mixture's plain score follows its weights, so it would favour the run that has most of the easiest source."""
+    first_of_contest: dict[tuple[str, str | None], GridPoint] = {}
+    for point in points:
+        first = first_of_contest.setdefault((point.name, by and point.typed[by]), point)
+        recipe = point.recipe
+        is_chosen_by_a_source = "/" in (recipe.best_metric or "") and recipe.target_accuracy is None
+        if _source_weights(recipe) != _source_weights(first.recipe) and not is_chosen_by_a_source:
+            raise TrainingError(
+                f"{first} and {point} weight the scores of their sources differently, so their plain scores cannot "
+                "be compared. Choose by the score of one source, as with --set best_metric=NAME/loss."
+            )
+
+
+def _source_weights(recipe: Recipe) -> dict[str, Any]:
+    sources = value_of(recipe, "data.sources")
+    if not isinstance(sources, dict):
+        return {}
+    return {name: each.get("weight", 1) if isinstance(each, dict) else 1 for name, each in sources.items()}
+
+
 def data_key(recipe: Recipe) -> str:
     """Recipes with the same key have the same examples."""
     return repr((recipe.data, recipe.model, recipe.init_weights) if is_tokenized(recipe) else recipe.data)

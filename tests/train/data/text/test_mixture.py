@@ -7,6 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import tomli_w
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -139,3 +140,15 @@ def test_a_faulty_mixture_gets_a_message(tmp_path, monkeypatch, sources, more, m
     sources_in(tmp_path)
     with pytest.raises(TrainingError, match=message):
         load(**recipe(sources, **more)["data"])
+
+
+def test_a_sweep_over_the_weights_must_choose_by_one_source(tmp_path, longstride):
+    (tmp_path / "mix.toml").write_text(
+        tomli_w.dumps(recipe(sources_in(tmp_path), validation=8) | {"epochs": 2})
+    )
+    command = "sweep", "mix.toml", "--over", "data.sources.web.weight=1,9", "--out", "out"
+    assert "best_metric=NAME/loss" in longstride(*command, status=1)
+    assert not (tmp_path / "out").exists()
+    longstride(*command, "--set", "best_metric=code/loss")
+    rows = json.loads((tmp_path / "out" / "sweep.json").read_text())["rows"]
+    assert min(rows, key=lambda row: row["validation_code/loss"])["chosen"]
