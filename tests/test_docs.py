@@ -125,7 +125,8 @@ def test_the_contrastive_example_learns_and_does_not_depend_on_its_micro_batches
 
     whole = scores("whole", "--set", "max_steps=3", "--set", "micro_batch_size=512")
     assert scores("split", "--set", "max_steps=3")["loss"] == pytest.approx(whole["loss"], rel=1e-5)
-    assert scores("split")["partner_is_nearest"] > 2 * whole["partner_is_nearest"]
+    untrained = scores("untrained", "--set", "max_steps=1", "--set", "optimizer.lr=0")
+    assert scores("split")["partner_is_nearest"] > 2 * untrained["partner_is_nearest"]
 
 
 @for_pages(lambda page: any("longstride " in block for block in blocks(page, "sh")))
