@@ -171,9 +171,8 @@ class _Cutter:
         stores: dict[str, Symbol] = {}
         draws = quantisation.draws(Symbol("counter", kind="int", uniform=False), len(self.spec.quantised))
         for name, value in changed.items():
-            if isinstance(
-                self.codecs[name], quantisation.Blocks
-            ):  # The padding must not set its block's scale.
+            # The padding must not set its block's scale.
+            if isinstance(self.codecs[name], quantisation.Blocks):
                 value = where(Symbol("inside", kind="bool", uniform=False), value, 0.0)
             draw = [draws[self.spec.quantised.index(name)]] if name in self.spec.quantised else []
             stores |= self.codecs[name].store(value, *draw)

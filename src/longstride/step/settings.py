@@ -63,9 +63,8 @@ def settings_of(rules: Sequence[Rule], groups: Sequence[Group]) -> Settings:
     limits = [options["max_grad_norm"] for options in checked]
     if len(set(limits)) > 1:
         raise ValueError(f"max_grad_norm belongs to the whole optimizer, but the groups have {limits}.")
-    if any(
-        options["clip_grad_value"] for options in checked
-    ):  # If all groups clamp, they share their kernels.
+    # If all groups clamp, they share their kernels.
+    if any(options["clip_grad_value"] for options in checked):
         checked = [
             options | {"clip_grad_value": options["clip_grad_value"] or math.inf} for options in checked
         ]

@@ -289,9 +289,8 @@ class OutsideUpdater(Updater):
 
 def _as_saved(loaded: Tensor, saved: Tensor, param: Tensor) -> Tensor:
     """Correct a state tensor that torch's `load_state_dict` has made from `saved`."""
-    if (
-        loaded.dtype != saved.dtype
-    ):  # torch has rounded the float32 state of a 16-bit weight to the weight's dtype.
+    # torch has rounded the float32 state of a 16-bit weight to the weight's dtype.
+    if loaded.dtype != saved.dtype:
         loaded = saved.to(loaded.device)
     if isinstance(param, DTensor) and not isinstance(loaded, DTensor) and loaded.ndim == param.ndim:
         return DTensor.from_local(loaded, param.device_mesh)  # For example, one statistic for each row.

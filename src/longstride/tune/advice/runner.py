@@ -117,10 +117,8 @@ class TrialRunner:
 
     def _finished(self, trial: Trial[Setting], scores: dict[str, float], metric: str) -> Trial[Setting]:
         recipe = self._resizer.recipe
-        if recipe.best_metric not in (
-            None,
-            metric,
-        ):  # Another metric has replaced a metric of the training set.
+        # Another metric has replaced a metric of the training set.
+        if recipe.best_metric not in (None, metric):
             recipe = recipe.model_copy(update={"best_mode": None})
         trial.status, trial.scores, trial.untrained_loss = "finished", scores, self._untrained_loss
         trial.metric, trial.maximises = metric, recipe.maximises(metric)

@@ -183,9 +183,8 @@ def _megatron(path: Path, size: int) -> TokenFile:
         )
     lengths_end, offsets_end = len(header) + 4 * sequences, len(header) + 12 * sequences
     needed = offsets_end + 8 * bounds
-    if (
-        sequences and index.stat().st_size == needed + sequences
-    ):  # Each sequence then has a byte for its mode.
+    # Each sequence then has a byte for its mode.
+    if sequences and index.stat().st_size == needed + sequences:
         raise Misread(f"{index} is a multimodal index, so not all of {path.name} is the tokens of text.")
     _check_size(index, index.stat().st_size, needed, "its header")
     dtype, end = np.dtype(_MEGATRON_DTYPES[code]), 0

@@ -57,9 +57,8 @@ class Pieces:
                 for group in groups:
                     self._work_on(group, waits=waits)
         except OSError:
-            if (
-                not self._target.exists()
-            ):  # Otherwise the process that joined the pieces has removed their folder.
+            # Otherwise the process that joined the pieces has removed their folder.
+            if not self._target.exists():
                 raise
 
     def files(self) -> list[Path]:

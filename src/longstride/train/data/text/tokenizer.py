@@ -107,9 +107,8 @@ class Tokenizer:
         # `tokens` are the tokens of the first `encoded` characters of `text`.
         text, tokens, encoded, yielded = "", np.empty(0, np.int64), 0, 0
         for overlap, more, of_overlap, following in self._stretches(file):
-            if (
-                len(text) >= 2 * encoded > 0
-            ):  # Waiting until the text has doubled keeps the total work linear.
+            # Waiting until the text has doubled keeps the total work linear.
+            if len(text) >= 2 * encoded > 0:
                 tokens, encoded = self._encode(text), len(text)
             joint = (0, 0) if not text else None
             if text and encoded == len(text):

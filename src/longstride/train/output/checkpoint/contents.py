@@ -247,9 +247,8 @@ class Checkpoint:
     def _verify_shards(self, share: slice = slice(None)) -> None:
         if self.shards_folder is not None:
             shards.verify(self.path, self._contents["shards"], self.advice, share)
-        if (
-            self._frozen_shards is not None
-        ):  # All the run's checkpoints need these shards, so the advice is no help.
+        # All the run's checkpoints need these shards, so the advice is no help.
+        if self._frozen_shards is not None:
             shards.verify(self.path, self._frozen_shards, share=share)
 
     def _load_optimizer(self, updater: Updater, cluster: Cluster, **choices: bool) -> None:
