@@ -244,7 +244,7 @@ class _Payload:
         (_flip_a_weight, "checksum"),
         (lambda path: torch.save({"model": _Payload()}, path), "more than tensors"),
         (lambda path: torch.save({"model": {}}, path), "not a checkpoint"),
-        (lambda path: torch.save(torch.load(path) | {"format_version": 3}, path), "format version 3"),
+        (lambda path: torch.save(torch.load(path) | {"format_version": 4}, path), "format version 4"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
