@@ -68,8 +68,14 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
     torch.testing.assert_close(weights(tmp_path), weights(saved), rtol=0, atol=1e-4)
 
 
-def test_a_checkpoint_of_format_2_resumes_in_one_process(tmp_path):
-    saved = FIXTURES / "format-2"
+def partly_frozen():
+    frozen = torch.nn.Linear(64, 32).requires_grad_(False)
+    return torch.nn.Sequential(torch.nn.Flatten(), frozen, torch.nn.ReLU(), torch.nn.Linear(32, 10))
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_checkpoint_of_several_files_resumes_in_one_process(tmp_path, version):
+    saved = FIXTURES / f"format-{version}"
     shutil.copytree(saved / "checkpoints", tmp_path / "checkpoints")
     train(load_recipe(saved / "recipe.toml"), tmp_path, show_progress=False)
     assert min(logged(tmp_path, "batch_loss")) == 6
