@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import longstride as ls
-from longstride.bench import language, models, report, targets, timing, trainer
+from longstride.bench import language, models, report, targets, timing, tokenising, trainer
 from longstride.bench.cases import CASES
 from longstride.bench.contenders import CONTENDERS
 from longstride.bench.session import Session, Workload
@@ -17,6 +17,7 @@ from longstride.train.recipe.keys import validate
 from longstride.train.recipe_data import data_for
 from longstride.train.run import build_run
 from tests.processes import finish_all, start_ranks
+from tests.train import language_models
 
 CPU = torch.device("cpu")
 
@@ -111,6 +112,16 @@ def test_language_models_are_timed_beside_loops_that_make_all_the_logits(monkeyp
         assert row["ours_tokens_per_s"] == pytest.approx(1e3 * tokens / row["ours_ms"])
         assert row["ratio"] == pytest.approx(row["peer_tokens_per_s"] / row["ours_tokens_per_s"])
         assert row["ours_gib"] > 0
+
+
+@pytest.mark.slow
+def test_tokenising_is_timed_beside_datasets_map(monkeypatch, tmp_path):
+    language_models.tokenizer(tmp_path)
+    monkeypatch.setattr(tokenising, "TOKENIZER", str(tmp_path))
+    monkeypatch.setattr(tokenising, "ROWS", 3)
+    (row,) = CASES["tokenising"](Session(CPU, rounds=1))
+    assert (row["against"], row["target"]) == ("datasets.map, faster path", 1.0)
+    assert row["ratio"] == pytest.approx(row["peer_tokens_per_s"] / row["ours_tokens_per_s"])
 
 
 @pytest.mark.slow

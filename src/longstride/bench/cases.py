@@ -163,6 +163,7 @@ CASES: dict[str, Callable[[Session], Iterator[Row]]] = {
     "share": _share_of_step,
     "trainer": partial(_of_trainer, "trainer"),
     "language": partial(_of_trainer, "language"),
+    "tokenising": partial(_of_trainer, "tokenising"),
 }
 CASES_ON_RANKS: dict[str, Callable[[Session], Iterator[Row]]] = {
     **{name: partial(_model_on_ranks, name) for name in models.SHAPES},

@@ -28,6 +28,8 @@ from longstride.train.support.signals import stopped_by
 _TIMEOUT_SECONDS = 1800
 _CASE_NAMES = [*CASES, "exchange", "first-step"]
 _DEFAULT_MODELS = ["resnet50", "efficientnet-b0", "bert-base"]
+# Tokenising downloads a tokenizer, so it runs only if it is named.
+_OTHER_DEFAULTS = [name for name in _CASE_NAMES if name not in (*SHAPES, "tokenising")]
 
 
 def bench(
@@ -54,7 +56,7 @@ def bench(
 ) -> None:
     """Time our optimizer steps and our trainer against other libraries."""
     device = device or ("cuda" if torch.cuda.device_count() >= nproc else "cpu")
-    cases = case or _DEFAULT_MODELS + [name for name in _CASE_NAMES if nproc == 1 and name not in SHAPES]
+    cases = case or _DEFAULT_MODELS + (_OTHER_DEFAULTS if nproc == 1 else [])
     _check(cases, device, nproc, json_file, plot)
     cores = max(1, torch.get_num_threads() // nproc)
     thread_counts = threads or (sorted({1, cores}) if device == "cpu" and nproc == 1 else [cores])

@@ -114,6 +114,10 @@ AGAINST_TRAINER = Comparison(COMMAND, (TRANSFORMERS_TRAINER,), 1 / 1.3)
 # The most peak memory of a language model's run: in GiB on a CPU, and as a share of the peer's memory on a GPU.
 MOST_GIB_ON_CPU, SHARE_OF_GIB_ON_GPU = 2.4, 0.5
 
+TOKENISING = [
+    Comparison("longstride", ("datasets.map, one process", "datasets.map, a process for each core"), 1.0, 1.0)
+]
+
 _DDP_16, _ZERO2_16 = "ddp, reduced in bfloat16", "zero2, reduced in bfloat16"
 # The recipe's keys of each contender.
 STRATEGIES = {
