@@ -41,8 +41,8 @@ def checked(data: Data, task: Task, device: torch.device) -> Padding | None:
     is_known_model = isinstance(task.model, GPT) or transformers_model_in(task.model) is not None
     has_known_measures = all(each.is_built_in for each in task.objective.measures.values())
     if not (padding.lengths_differ or (is_known_model and has_known_measures)):
-        obstacle = "the examples sampled at the start had one length, so your code was not tried on padding"
-        return replace(padding, obstacle=obstacle)
+        untried = "the examples sampled at the start had one length, so your code was not tried on padding"
+        return replace(padding, obstacle=untried)
     example = describe_example(data.train, padding.shortest or 0, lambda example: example, None)
     example = padding.changed(example, lambda _, values: values)
     shapes = shapes_of(example)
