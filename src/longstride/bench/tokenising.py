@@ -6,7 +6,7 @@ Loading the tokenizer is not timed. Nor is the conversion to Arrow with which `d
 import shutil
 import sysconfig
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
 from itertools import cycle, islice
@@ -72,7 +72,11 @@ def measure(session: Session) -> Iterator[Row]:
             )
             counts.add(sum(len(chunk.flatten()) for chunk in mapped.data["input_ids"].chunks))
 
-        steps = ours, partial(theirs, None), partial(theirs, torch.get_num_threads())
+        steps: list[Callable[[], None]] = [
+            ours,
+            partial(theirs, None),
+            partial(theirs, torch.get_num_threads()),
+        ]
         runners = {
             name: Runner(step, partial(shutil.rmtree, cache, ignore_errors=True))
             for name, step in zip(targets.names_in(targets.TOKENISING), steps, strict=True)
