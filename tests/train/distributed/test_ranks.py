@@ -236,7 +236,9 @@ def test_an_accident_on_one_rank_ends_all_with_the_cause_and_a_whole_checkpoint(
     assert run(two / name, TROUBLED)["steps"] == 12
 
 
-@pytest.mark.parametrize(("name", "cause"), [("no-data", "no .txt files"), ("other-seed", "differ in seed")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("no-data", "There are no .txt, Parquet"), ("other-seed", "differ in seed")]
+)
 def test_bad_input_on_one_rank_ends_all_with_the_cause(two, name, cause):
     for rank in range(2):
         assert cause in seen_by_rank(two, name, rank)["error"]
