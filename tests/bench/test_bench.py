@@ -179,7 +179,8 @@ def test_every_job_for_a_gpu_is_a_recipe_that_can_be_built():
 
 def test_the_chart_writes_long_times_in_full(tmp_path):
     row = {"case": "bert-base", "threads": 2, "ours": "LAMB", "against": "timm Lamb, faster path"}
-    results = {"hardware": "a CPU", "rows": [row | {"ours_ms": 8.664, "peer_ms": 1299.2}]}
+    of_another_suite = row | {"ours": "a user's LAMB", "against": "LAMB", "ours_ms": 7.0, "peer_ms": 7.0}
+    results = {"hardware": "a CPU", "rows": [row | {"ours_ms": 8.664, "peer_ms": 1299.2}, of_another_suite]}
     report.draw(results, tmp_path / "chart.svg")
     chart = (tmp_path / "chart.svg").read_text()
     assert "<!-- 1,299 -->" in chart

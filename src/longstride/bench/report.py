@@ -118,7 +118,10 @@ def draw(results: dict[str, Any], path: Path) -> None:
     times: dict[str, dict[str, float]] = defaultdict(dict)
     for row in results["rows"]:
         if row["case"] in SHAPES and row["threads"] == threads:
-            times[row["case"]] |= {row["ours"]: row["ours_ms"], row["against"]: row["peer_ms"]}
+            times[row["case"]][row["ours"]] = row["ours_ms"]
+            # Our LAMB is also a peer in another suite. That time was not taken in turns with timm's.
+            if row["against"] not in _GROUPS:
+                times[row["case"]][row["against"]] = row["peer_ms"]
     figure, bars = Figure(figsize=(1.4 + 3 * len(times), 3.2), layout="constrained"), {}
     for axes, case in zip(figure.subplots(1, len(times), sharey=True, squeeze=False)[0], times, strict=True):
         for offset, (label, (color, names)) in enumerate(_SERIES.items(), start=-1):

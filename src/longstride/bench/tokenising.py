@@ -3,6 +3,7 @@
 Loading the tokenizer is not timed. Nor is the conversion to Arrow with which `datasets` begins.
 """
 
+import os
 import shutil
 import sysconfig
 import tempfile
@@ -72,13 +73,18 @@ def measure(session: Session) -> Iterator[Row]:
             )
             counts.add(sum(len(chunk.flatten()) for chunk in mapped.data["input_ids"].chunks))
 
+        def prepare() -> None:
+            shutil.rmtree(cache, ignore_errors=True)
+            # A `map` with processes leaves the tokenizer's threads off, although `os.environ` does not show that.
+            os.putenv("TOKENIZERS_PARALLELISM", "true")
+
         steps: list[Callable[[], None]] = [
             ours,
             partial(theirs, None),
             partial(theirs, torch.get_num_threads()),
         ]
         runners = {
-            name: Runner(step, partial(shutil.rmtree, cache, ignore_errors=True))
+            name: Runner(step, prepare)
             for name, step in zip(targets.names_in(targets.TOKENISING), steps, strict=True)
         }
         timings = interleave(runners, torch.device("cpu"), max(1, session.rounds // 2), fixed=True)
