@@ -58,7 +58,7 @@ class Padding:
         return cls(longest, shortest if varying else None) if fields else None
 
     def collate(self, examples: Sequence[Any]) -> Any:
-        examples = [self.changed(each, lambda _, values: values) for each in examples]
+        examples = list(map(self.with_tensors, examples))
         shapes = [shapes_of(each) for each in examples]
         lengths = {field: {each[field][0] for each in shapes if field in each} for field in self.longest}
         if all(len(each) <= 1 for each in lengths.values()):
@@ -104,6 +104,10 @@ class Padding:
             lengths.pop((0,), None)
             padding = replace(self, longest=lengths)
         return collate([padding.changed(each, pad) for each in examples])
+
+    def with_tensors(self, example: Any) -> Any:
+        """Turn the sequences of an example that are lists or arrays into tensors."""
+        return self.changed(example, lambda _, values: values)
 
     def changed(self, example: Any, change: Callable[[Field, Tensor], Tensor]) -> Any:
         """Apply `change` to each sequence of an example. A sequence that is a list or an array becomes a tensor."""

@@ -66,4 +66,6 @@ def average_gradients(params: Iterable[Tensor], cluster: Cluster) -> None:
 def gather_to_host(tensor: Tensor, cluster: Cluster) -> Tensor | None:
     """Return the whole tensor in host memory on rank 0, and None on the other ranks. A placeholder is kept."""
     whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
-    return None if not cluster.is_main else whole if whole.is_meta else whole.cpu()
+    if not cluster.is_main:
+        return None
+    return whole if whole.is_meta else whole.cpu()

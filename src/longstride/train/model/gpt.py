@@ -89,16 +89,16 @@ class GPT(nn.Module):
 
     def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
         """With `position_ids`, a document starts at each position 0, and attends only to itself."""
-        tokens, mask = input_ids, None
+        mask = None
         positions, pairs = (
-            torch.arange(count, dtype=torch.float32, device=tokens.device)
-            for count in (tokens.shape[1], self.pairs)
+            torch.arange(count, dtype=torch.float32, device=input_ids.device)
+            for count in (input_ids.shape[1], self.pairs)
         )
         if position_ids is not None:
             positions, documents = position_ids[:, None].float(), (position_ids == 0).cumsum(1)[:, None]
             mask = (documents[..., :, None] == documents[..., None, :]).tril()
         angles = positions[..., None] * _LONGEST_WAVE ** (-pairs / self.pairs)
-        hidden, cos, sin = self.embedding(tokens), angles.cos(), angles.sin()
+        hidden, cos, sin = self.embedding(input_ids), angles.cos(), angles.sin()
         for block in self.blocks:
             hidden = block(hidden, cos, sin, mask)
         return self.head(self.norm(hidden))

@@ -44,7 +44,7 @@ def checked(data: Data, task: Task, device: torch.device) -> Padding | None:
         untried = "the examples sampled at the start had one length, so your code was not tried on padding"
         return replace(padding, obstacle=untried)
     example = describe_example(data.train, padding.shortest or 0, lambda example: example, None)
-    example = padding.changed(example, lambda _, values: values)
+    example = padding.with_tensors(example)
     shapes = shapes_of(example)
     if all(shapes[field][0] >= length for field, length in padding.longest.items()):
         # The end is kept, since the targets of a prompt at the start may all be ignored.
