@@ -108,7 +108,7 @@ def _as_a_person_sorts(path: Path) -> Any:
 def _size_of(paths: list[Path]) -> int:
     size = 0
     for path in paths:
-        with suppress(OSError):  # Reading the file will report that.
+        with suppress(OSError):  # Reading the file will report the error.
             size += path.stat().st_size
     return size
 

@@ -183,7 +183,7 @@ def _megatron(path: Path, size: int) -> TokenFile:
         )
     lengths_end, offsets_end = len(header) + 4 * sequences, len(header) + 12 * sequences
     needed = offsets_end + 8 * bounds
-    # Each sequence then has a byte for its mode.
+    # A multimodal index has one more byte for each sequence, which gives the sequence's mode.
     if sequences and index.stat().st_size == needed + sequences:
         raise Misread(f"{index} is a multimodal index, so not all of {path.name} is the tokens of text.")
     _check_size(index, index.stat().st_size, needed, "its header")

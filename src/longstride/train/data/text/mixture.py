@@ -32,8 +32,9 @@ class Part(NamedTuple):
 def deal(shares: Sequence[Fraction], numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each number of a run's sequences, return its source and how many earlier sequences that source has had.
 
-    The first half of the sources gets a sequence whenever its due, rounded down, has grown. Each half deals its own
-    sequences in the same way. In any stretch, a source is therefore off by less than one sequence for each halving.
+    The sources are split into two halves. The first half gets a sequence whenever its share of the sequences so far,
+    rounded down, has grown. Each half divides its own sequences in the same way. In any stretch, a source's count is
+    therefore off by less than one sequence for each halving.
     """
     sources, turns = np.zeros(len(numbers), np.int64), numbers.astype(np.int64)
     if (half := len(shares) // 2) == 0:

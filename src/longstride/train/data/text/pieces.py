@@ -57,7 +57,7 @@ class Pieces:
                 for group in groups:
                     self._work_on(group, waits=waits)
         except OSError:
-            # Otherwise the process that joined the pieces has removed their folder.
+            # If the target exists, another process has joined the pieces and removed their folder.
             if not self._target.exists():
                 raise
 

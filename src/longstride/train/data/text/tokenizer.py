@@ -19,7 +19,7 @@ BYTES = "bytes"
 _STRETCH = 1 << 16
 # Neighbouring stretches have this many characters in common.
 _OVERLAP = 1024
-# So many stretches go to the tokenizer together, which gives work to all the cores.
+# The tokenizer gets this many stretches in one call, so that all the cores have work.
 _STRETCHES_AT_ONCE = 64
 # Stretches are joined only where they give at least this many equal tokens in a row.
 _AGREEING_TOKENS = 8

@@ -247,7 +247,7 @@ class Checkpoint:
     def _verify_shards(self, share: slice = slice(None)) -> None:
         if self.shards_folder is not None:
             shards.verify(self.path, self._contents["shards"], self.advice, share)
-        # All the run's checkpoints need these shards, so the advice is no help.
+        # Every checkpoint of the run needs these shards, so the error must not advise an earlier checkpoint.
         if self._frozen_shards is not None:
             shards.verify(self.path, self._frozen_shards, share=share)
 
